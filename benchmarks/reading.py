@@ -17,8 +17,8 @@ from harness import verdict
 
 import imgparquet as ip
 from imgparquet._build.options import DEFAULT_ROW_GROUP_MB
-from imgparquet._storage.folder import open_folder
-from imgparquet._storage.snapshot import BuildRecord, DataFile, Snapshot, create_snapshot
+from imgparquet._format.snapshot import BuildRecord, DataFile, Snapshot, create_snapshot
+from imgparquet._fs.folder import open_folder
 
 EPOCHS = 20
 WINDOW_MB = 64
@@ -50,7 +50,7 @@ PLAN_RANK = """
 import json, sys
 import imgparquet as ip
 from imgparquet._read.dataset import view_of
-from imgparquet._read.order import Tape
+from imgparquet._read.order.tape import Tape
 from imgparquet._read.plan import make_plan
 ds, world_size, consumed = ip.open_dataset(sys.argv[1]), int(sys.argv[2]), json.loads(sys.argv[3])
 state = ds.reader(shuffle=True).state_dict() | {"consumed": consumed}

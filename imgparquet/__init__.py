@@ -7,12 +7,6 @@ from imgparquet.errors import ImgParquetError
 
 if TYPE_CHECKING:
     from imgparquet._build.source import Source
-    from imgparquet._build.sources.arrays import from_arrays
-    from imgparquet._build.sources.dataset import from_dataset
-    from imgparquet._build.sources.idx import from_idx
-    from imgparquet._build.sources.images import from_images
-    from imgparquet._build.sources.indexable import from_indexable
-    from imgparquet._build.sources.libsvm import from_libsvm
     from imgparquet._build.write import write_dataset
     from imgparquet._explore.describe import describe
     from imgparquet._feature_store import FeatureStore
@@ -27,6 +21,12 @@ if TYPE_CHECKING:
         ScalarCodec,
     )
     from imgparquet._schema.unischema import Unischema, UnischemaField
+    from imgparquet._sources.arrays import from_arrays
+    from imgparquet._sources.dataset import from_dataset
+    from imgparquet._sources.idx import from_idx
+    from imgparquet._sources.images import from_images
+    from imgparquet._sources.indexable import from_indexable
+    from imgparquet._sources.libsvm import from_libsvm
 
 __version__ = "0.1.0"
 
@@ -74,12 +74,12 @@ _MODULE_OF = {
     "UnischemaField": "_schema.unischema",
     "decode_image": "_images.decode",
     "describe": "_explore.describe",
-    "from_arrays": "_build.sources.arrays",
-    "from_dataset": "_build.sources.dataset",
-    "from_idx": "_build.sources.idx",
-    "from_images": "_build.sources.images",
-    "from_indexable": "_build.sources.indexable",
-    "from_libsvm": "_build.sources.libsvm",
+    "from_arrays": "_sources.arrays",
+    "from_dataset": "_sources.dataset",
+    "from_idx": "_sources.idx",
+    "from_images": "_sources.images",
+    "from_indexable": "_sources.indexable",
+    "from_libsvm": "_sources.libsvm",
     "open_dataset": "_read.dataset",
     "write_dataset": "_build.write",
 }

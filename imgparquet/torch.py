@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from imgparquet._read.arguments import whole_number
+from imgparquet._check import whole_number
 from imgparquet._read.dataset import Dataset, folder_of
 from imgparquet._read.passes import checked_dataset
 from imgparquet.errors import MissingExtraError, OptionError

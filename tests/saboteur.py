@@ -13,8 +13,8 @@ from click.testing import CliRunner
 
 import imgparquet as ip
 from imgparquet._cli import main
-from imgparquet._storage import backends
-from imgparquet._storage.folder import Folder
+from imgparquet._fs import backends
+from imgparquet._fs.folder import Folder
 
 # The calls of `os`, `shutil` and fsspec's drivers that reach storage.
 WRITES = {

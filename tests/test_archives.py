@@ -16,8 +16,8 @@ from input_files import build, class_names, png, rows_of, write_files
 
 import imgparquet as ip
 from imgparquet import errors
-from imgparquet._build.sources import image_order
-from imgparquet._storage.backends import LocalFolder
+from imgparquet._fs.backends import LocalFolder
+from imgparquet._sources import image_order
 
 FILES = {f"{label}/{n} é.png": png(n + 100 * (label == "dog")) for label in ("cat", "dog") for n in range(12)}
 ZIP_METHODS = {"zip": zipfile.ZIP_DEFLATED, "stored": zipfile.ZIP_STORED, "lzma": zipfile.ZIP_LZMA}

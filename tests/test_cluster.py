@@ -138,7 +138,7 @@ def test_a_cluster_with_no_workers_yet_is_waited_for(local_place):
 
 
 def test_an_address_where_no_scheduler_answers_is_named(local_place, monkeypatch):
-    monkeypatch.setattr("imgparquet._build.cluster._CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("imgparquet._dask.cluster._CONNECT_SECONDS", 0.2)
     address = f"tcp://{LOOPBACK}:{free_port()}"
     with pytest.raises(StorageError, match=f"No Dask scheduler answers at '{address}'"):
         write([0], local_place, scheduler=address)

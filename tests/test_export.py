@@ -13,8 +13,8 @@ from PIL import Image
 
 import imgparquet as ip
 from imgparquet import errors
-from imgparquet._build.export import tables
 from imgparquet._cli.export import export
+from imgparquet._export import tables
 
 FORMATS = ["huggingface", "spark-image", "folder"]
 

@@ -30,8 +30,8 @@ from saboteur import (
 )
 
 import imgparquet as ip
-from imgparquet._storage.folder import open_folder
-from imgparquet._storage.vacuum import vacuum as vacuum_folder
+from imgparquet._format.vacuum import vacuum as vacuum_folder
+from imgparquet._fs.folder import open_folder
 from imgparquet.errors import StorageError
 
 pytestmark = pytest.mark.filterwarnings("ignore:The build is committed")

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 import imgparquet as ip
 from imgparquet._cli import main
-from imgparquet._storage.folder import Folder
+from imgparquet._fs.folder import Folder
 from imgparquet.errors import (
     AlreadyExistsError,
     ColumnError,

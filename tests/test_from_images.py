@@ -17,7 +17,7 @@ from PIL import Image
 
 import imgparquet as ip
 from imgparquet import errors
-from imgparquet._storage.folder import open_folder
+from imgparquet._fs.folder import open_folder
 
 PETS = {"cat/1.png": png(1), "cat/kitten/2.png": png(2), "dog/3.PNG": png(3)}
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import imgparquet as ip
-from imgparquet._build.sources import pieces
+from imgparquet._sources import pieces
 from imgparquet.errors import ConflictError, NotFoundError, SourceError, UserFunctionError
 
 TYPE_CODES = {"uint8": 8, "int8": 9, "int16": 11, "int32": 12, "float32": 13, "float64": 14}

@@ -259,7 +259,7 @@ def test_a_damaged_file_gives_one_of_our_errors_or_rows(make, name):
 
 
 def test_a_packed_table_is_refused_once_it_passes_the_limit(make, monkeypatch):
-    monkeypatch.setattr("imgparquet._build.tables.reading._MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr("imgparquet._tables.reading._MAX_FILE_BYTES", 1000)
     for pack in (gzip.compress, zipped):
         images, table = make(BEETLES, pack(TABS.encode() * 100))
         with pytest.raises(errors.SourceError, match="the limit for a table"):

@@ -27,8 +27,8 @@ from services import LOOPBACK, Place, free_port
 
 import imgparquet as ip
 from imgparquet._cli import main
-from imgparquet._storage import backends
-from imgparquet._storage.folder import open_folder
+from imgparquet._fs import backends
+from imgparquet._fs.folder import open_folder
 from imgparquet.errors import AlreadyExistsError, MissingExtraError, NotFoundError, OptionError, StorageError
 
 ODD = "a#b?c%20d=e [f]*+&é"

@@ -5,9 +5,9 @@ from contextlib import contextmanager, suppress
 
 from imgparquet._build.resume import committed_snapshot
 from imgparquet._build.task import build_is_gone
-from imgparquet._storage.builds import Build
-from imgparquet._storage.commit import START_AFRESH
-from imgparquet._storage.snapshot import METADATA, Snapshot
+from imgparquet._format.workspace import Build
+from imgparquet._format.commit import START_AFRESH
+from imgparquet._format.snapshot import METADATA, Snapshot
 from imgparquet.errors import ConflictError, ImgParquetError, NotFoundError, SchemaError, UserFunctionError
 
 _HOW_TO_RESUME = "Finished work is kept. To continue, run the same build with resume=True (--resume)."

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from imgparquet._schema.codecs import Codec
 from imgparquet._schema.unischema import UnischemaField
-from imgparquet._storage.folder import Folder
+from imgparquet._fs.folder import Folder
 
 # More slices keep more cores busy, but each is a file that every reader has to open. So the first 16 come
 # at a tenth of a second each, 64 at a second each, and past that they grow to a size that suits a Parquet

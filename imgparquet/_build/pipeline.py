@@ -8,7 +8,7 @@ import numpy as np
 
 from imgparquet._build.fingerprint import digest
 from imgparquet._build.listing import Doubt, Hint, Listing, Rejection, Row
-from imgparquet._build.sources.classes import are_own_numbers
+from imgparquet._sources.labels.classes import are_own_numbers
 from imgparquet._build.steps import Map, Step
 
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from imgparquet._build.inference import Observation
-from imgparquet._build.runner import stop_requested
+from imgparquet._dask.runner import stop_requested
 from imgparquet._build.staging import FileStager, Key, Layout
 from imgparquet._build.task import MAX_PARTITIONS, Job, Receipt, hand_in
 from imgparquet._schema.codecs import ImageFileCodec
@@ -23,11 +23,11 @@ from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.encoding import arrow_field, encode_column
 from imgparquet._schema.revision import revised
 from imgparquet._schema.unischema import Unischema, UnischemaField
-from imgparquet._storage.builds import Build
-from imgparquet._storage.commit import not_whole
-from imgparquet._storage.footer import UNISCHEMA_KEY
-from imgparquet._storage.ranges import open_parquet
-from imgparquet._storage.snapshot import DataFile
+from imgparquet._format.workspace import Build
+from imgparquet._format.commit import not_whole
+from imgparquet._format.footer import UNISCHEMA_KEY
+from imgparquet._fs.ranges import open_parquet
+from imgparquet._format.snapshot import DataFile
 from imgparquet._text import some_of
 from imgparquet.errors import ImgParquetError, SchemaError
 

@@ -6,10 +6,10 @@ from itertools import islice
 
 from imgparquet._build.captured import contents_digest
 from imgparquet._read.dataset import Dataset, dataset_of
-from imgparquet._storage.commit import Change
-from imgparquet._storage.deletion import PART
-from imgparquet._storage.folder import Folder
-from imgparquet._storage.snapshot import BuildRecord, DataFile, Snapshot
+from imgparquet._format.commit import Change
+from imgparquet._format.deletion import PART
+from imgparquet._fs.folder import Folder
+from imgparquet._format.snapshot import BuildRecord, DataFile, Snapshot
 from imgparquet._text import counted
 from imgparquet.errors import NotFoundError
 

@@ -9,10 +9,10 @@ from imgparquet._build.fingerprint import digest
 from imgparquet._build.listing import Listing
 from imgparquet._build.options import WriteOptions
 from imgparquet._build.steps import Step
-from imgparquet._storage.builds import Build, builds_in, is_settled
-from imgparquet._storage.commit import snapshots_after, tidy_up
-from imgparquet._storage.folder import Folder
-from imgparquet._storage.snapshot import BuildRecord, Snapshot, read_snapshot
+from imgparquet._format.workspace import Build, builds_in, is_settled
+from imgparquet._format.commit import snapshots_after, tidy_up
+from imgparquet._fs.folder import Folder
+from imgparquet._format.snapshot import BuildRecord, Snapshot, read_snapshot
 from imgparquet.errors import ConflictError
 
 _PLAN_VERSION = 1

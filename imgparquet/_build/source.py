@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from imgparquet._build.calls import Box
+from imgparquet._dask.calls import Box
 from imgparquet._build.listing import Listing, Origin, Rejection, Request, Row
 from imgparquet._build.pipeline import Pipeline, join_pipeline
 from imgparquet._build.steps import Filter, FunctionStep, Map, Select, Step, has_map
 from imgparquet._schema.original import EncodedCell
-from imgparquet._storage.folder import StorageOptions
+from imgparquet._fs.folder import StorageOptions
 from imgparquet._text import counted
 from imgparquet.errors import ImgParquetWarning, OptionError, SourceError
 

@@ -9,12 +9,12 @@ from tqdm import tqdm
 
 from imgparquet._build.listing import Listing
 from imgparquet._build.regroup import RegroupJob, Rewrite, plan_files, rewrite_files, rewrite_tasks
-from imgparquet._build.runner import Runner, is_process_local
+from imgparquet._dask.runner import Runner, is_process_local
 from imgparquet._build.tally import Tally, inputs_of
 from imgparquet._build.task import Job, Receipt, SpooledSlice, write_slice
 from imgparquet._schema.unischema import Unischema
-from imgparquet._storage.builds import Build
-from imgparquet._storage.snapshot import DataFile
+from imgparquet._format.workspace import Build
+from imgparquet._format.snapshot import DataFile
 
 _SPOOLED_AT_ONCE_BYTES = 32 * 2**20
 

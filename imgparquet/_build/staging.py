@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from imgparquet._schema.unischema import Unischema
-from imgparquet._storage.builds import Build, new_id
-from imgparquet._storage.parquet_writer import DataFileWriter
-from imgparquet._storage.snapshot import DataFile
+from imgparquet._format.workspace import Build, new_id
+from imgparquet._format.parquet_writer import DataFileWriter
+from imgparquet._format.snapshot import DataFile
 
 # The values of the partition columns; empty for an unpartitioned dataset.
 Key = tuple[Any, ...]

@@ -11,7 +11,7 @@ import pyarrow as pa
 from imgparquet._build.inference import Blueprint, Observation, Seen, unify
 from imgparquet._build.listing import Doubt, Rejection, Row
 from imgparquet._build.pipeline import Item, Pipeline, Relabelled
-from imgparquet._build.runner import stop_requested
+from imgparquet._dask.runner import stop_requested
 from imgparquet._build.staging import FileStager, Key, Layout, StagedFile
 from imgparquet._schema.codecs import ScalarCodec
 from imgparquet._schema.dtypes import dtype_name, kind_of
@@ -19,9 +19,9 @@ from imgparquet._schema.encoding import arrow_field, encode_column
 from imgparquet._schema.original import remembered_bytes
 from imgparquet._schema.unischema import Unischema
 from imgparquet._schema.values import with_masked_as_none
-from imgparquet._storage.builds import Build
-from imgparquet._storage.partitions import MAX_FOLDER_BYTES, folder_name
-from imgparquet._storage.snapshot import DataFile
+from imgparquet._format.workspace import Build
+from imgparquet._format.partitions import MAX_FOLDER_BYTES, folder_name
+from imgparquet._format.snapshot import DataFile
 from imgparquet._text import printable, some_of
 from imgparquet.errors import ConflictError, SchemaError
 
@@ -141,7 +141,7 @@ def check_schema(schema: Unischema, job: Job, seen: Observation) -> None:
                 "A partition column holds text, integers or booleans; make one with map()."
             )
     if job.petastorm:
-        from imgparquet._storage.petastorm_metadata import check_readable
+        from imgparquet._interop.petastorm_metadata import check_readable
 
         check_readable(schema, partition_by)
 

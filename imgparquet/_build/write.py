@@ -20,9 +20,9 @@ from imgparquet._build.lost_originals import lost_originals
 from imgparquet._build.options import DEFAULT_MAX_REJECTED, DEFAULT_ROW_GROUP_MB, WriteOptions, write_options
 from imgparquet._build.pipeline import join_pipeline
 from imgparquet._build.resume import Earlier, Fingerprint, Unfinished, find_earlier, fingerprint_of, plan_of
-from imgparquet._build.runner import Runner
+from imgparquet._dask.runner import Runner
 from imgparquet._build.source import Source, holders_in, list_inputs, parts_of, request_for
-from imgparquet._build.sources.rows import BagOrigin, as_source
+from imgparquet._build.rows import BagOrigin, as_source
 from imgparquet._build.split_guard import check_shared_files
 from imgparquet._build.stages import finish_files, write_slices
 from imgparquet._build.staging import Layout
@@ -32,10 +32,10 @@ from imgparquet._build.task import Job, check_schema, write_slice
 from imgparquet._build.verify import forget_damaged_work
 from imgparquet._images.raster import Revised
 from imgparquet._schema.unischema import Unischema, UnischemaField
-from imgparquet._storage.builds import start_build
-from imgparquet._storage.commit import Change, commit, tidy_up
-from imgparquet._storage.folder import Folder, StorageOptions, Url, open_folder
-from imgparquet._storage.snapshot import BuildRecord, Snapshot, latest_snapshot
+from imgparquet._format.workspace import start_build
+from imgparquet._format.commit import Change, commit, tidy_up
+from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
+from imgparquet._format.snapshot import BuildRecord, Snapshot, latest_snapshot
 from imgparquet._text import counted
 from imgparquet.errors import (
     ImgParquetError,
@@ -149,7 +149,7 @@ def run_build(
     if not options.resume:
         check_mode(folder, latest, options)
     if options.petastorm and options.schema:
-        from imgparquet._storage.petastorm_metadata import check_readable
+        from imgparquet._interop.petastorm_metadata import check_readable
 
         check_readable(
             options.schema, [name for name in options.partition_by or () if name in options.schema.fields]

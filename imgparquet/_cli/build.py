@@ -15,7 +15,7 @@ from imgparquet._text import counted, some_of
 if TYPE_CHECKING:
     from imgparquet._build.source import Source
     from imgparquet._build.write import Outcome
-    from imgparquet._storage.folder import Folder
+    from imgparquet._fs.folder import Folder
 
 _WRITE_FLAGS = (
     "partition_by",
@@ -130,9 +130,9 @@ def build(
     """
     started = time.monotonic()
     from imgparquet._build.options import write_options
-    from imgparquet._build.runner import Runner
     from imgparquet._build.write import run_build
-    from imgparquet._storage.folder import open_folder
+    from imgparquet._dask.runner import Runner
+    from imgparquet._fs.folder import open_folder
 
     if context.args:
         raise click.UsageError(
@@ -207,8 +207,8 @@ def print_summary(outcome: "Outcome", folder: "Folder", seconds: float, *, as_js
 
 def _source(src: str, flags: dict[str, Any], storage_options: dict[str, Any] | None) -> "Source":
     import imgparquet as ip
-    from imgparquet._build.sources.file_kind import file_kind
-    from imgparquet._storage.folder import open_folder
+    from imgparquet._fs.folder import open_folder
+    from imgparquet._sources.file_kind import file_kind
 
     def refuse(names: Any, what: str) -> None:
         if misplaced := [f"--{name.replace('_', '-')}" for name in flags if name in names]:
@@ -230,9 +230,9 @@ def _source(src: str, flags: dict[str, Any], storage_options: dict[str, Any] | N
 
 def _is_dataset(folder: "Folder") -> bool:
     """Whether this is Parquet data, and not images that have a Parquet file of labels beside them."""
-    from imgparquet._build.sources.finding import is_hidden
+    from imgparquet._format.snapshot import METADATA
     from imgparquet._images.options import IMAGE_EXTENSIONS
-    from imgparquet._storage.snapshot import METADATA
+    from imgparquet._sources.finding import is_hidden
 
     own = folder.stat()
     if own is None or not own.is_folder:

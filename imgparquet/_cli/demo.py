@@ -28,9 +28,9 @@ def demo(dest: str | None) -> None:
 
     import imgparquet as ip
     from imgparquet._build.options import write_options
-    from imgparquet._build.runner import Runner
     from imgparquet._build.write import run_build
-    from imgparquet._storage.folder import open_folder
+    from imgparquet._dask.runner import Runner
+    from imgparquet._fs.folder import open_folder
 
     with TemporaryDirectory(prefix="imgparquet-demo-") as scratch:
         images, url = Path(scratch, "images"), dest or str(Path(scratch, "dataset"))

@@ -11,7 +11,7 @@ from imgparquet._text import counted, some_of
 from imgparquet.errors import ColumnError, SchemaError
 
 if TYPE_CHECKING:
-    from imgparquet._build.export import Roles
+    from imgparquet._export import Roles
     from imgparquet._schema.unischema import Unischema
 
 
@@ -43,9 +43,9 @@ def export(
     as_json: bool,
 ) -> None:
     """Copy a dataset to DEST in another tool's layout. DEST must be new or empty."""
-    from imgparquet._build.export import export_dataset
+    from imgparquet._export import export_dataset
+    from imgparquet._fs.folder import open_folder
     from imgparquet._read.dataset import open_dataset
-    from imgparquet._storage.folder import open_folder
 
     ds = open_dataset(url, snapshot=snapshot, storage_options=storage_options)
     destination = open_folder(dest, dest_storage_options or storage_options)
@@ -59,8 +59,8 @@ def export(
 
 
 def _roles(schema: "Unischema", image_column: str | None, label_column: str | None) -> "Roles":
-    from imgparquet._build.export import Roles
     from imgparquet._explore import columns
+    from imgparquet._export import Roles
     from imgparquet._schema.roles import channels_last
 
     fields = schema.fields

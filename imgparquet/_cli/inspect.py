@@ -12,8 +12,8 @@ from imgparquet._cli.output import print_json, print_table, say, size_text
 from imgparquet._text import counted, some_of
 
 if TYPE_CHECKING:
+    from imgparquet._fs.folder import Folder
     from imgparquet._schema.unischema import UnischemaField
-    from imgparquet._storage.folder import Folder
 
 _SNAPSHOTS_SHOWN = 20
 _VALUES_SHOWN = 8
@@ -27,9 +27,9 @@ _TEXT_SHOWN = 60
 @options.as_json
 def info(url: str, snapshot: int | None, storage_options: dict[str, Any] | None, as_json: bool) -> None:
     """Show a dataset's size, schema, snapshots and unfinished builds."""
+    from imgparquet._format.snapshot import latest_snapshot
+    from imgparquet._fs.folder import open_folder
     from imgparquet._read.dataset import open_dataset, snapshot_of
-    from imgparquet._storage.folder import open_folder
-    from imgparquet._storage.snapshot import latest_snapshot
 
     folder = open_folder(url, storage_options)
     own = folder.stat()
@@ -119,8 +119,8 @@ def rejected(url: str, snapshot: int | None, storage_options: dict[str, Any] | N
 
 
 def _history(folder: "Folder") -> dict[str, list[dict[str, Any]]]:
-    from imgparquet._storage.builds import builds_in, is_settled
-    from imgparquet._storage.snapshot import read_snapshot, snapshot_numbers
+    from imgparquet._format.snapshot import read_snapshot, snapshot_numbers
+    from imgparquet._format.workspace import builds_in, is_settled
 
     # Each snapshot lists every file, so reading a long history whole would take quadratic time.
     snapshots = folder.each(

@@ -29,8 +29,8 @@ def verify(
 
     The exit status is 1 if any file is damaged or missing.
     """
-    from imgparquet._build.runner import Runner
     from imgparquet._build.verify import find_damage
+    from imgparquet._dask.runner import Runner
     from imgparquet._read.dataset import folder_of, open_dataset, snapshot_of
 
     ds = open_dataset(url, snapshot=snapshot, storage_options=storage_options)
@@ -72,8 +72,8 @@ def vacuum(
     url: str, older_than: float, dry_run: bool, storage_options: dict[str, Any] | None, as_json: bool
 ) -> None:
     """Delete what dead builds left behind. Committed rows are never touched."""
-    from imgparquet._storage.folder import open_folder
-    from imgparquet._storage.vacuum import vacuum as run_vacuum
+    from imgparquet._format.vacuum import vacuum as run_vacuum
+    from imgparquet._fs.folder import open_folder
 
     result = run_vacuum(
         open_folder(url, storage_options), idle_seconds=older_than * _SECONDS_PER_DAY, dry_run=dry_run

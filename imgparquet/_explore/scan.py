@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from imgparquet._build.runner import Runner, stop_requested
+from imgparquet._dask.runner import Runner, stop_requested
 from imgparquet._explore.clusters import feature_fields, features_of
 from imgparquet._explore.columns import image_fields
 from imgparquet._explore.correlation import Comoments

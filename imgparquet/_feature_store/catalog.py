@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
-from imgparquet._read.arguments import whole_number
-from imgparquet._storage.builds import new_id
-from imgparquet._storage.folder import Folder
+from imgparquet._check import whole_number
+from imgparquet._format.workspace import new_id
+from imgparquet._fs.folder import Folder
 from imgparquet._text import some_of
 from imgparquet.errors import (
     AlreadyExistsError,

@@ -17,13 +17,13 @@ from xxhash import xxh3_64_intdigest
 from imgparquet._build.fingerprint import digest
 from imgparquet._build.listing import Row
 from imgparquet._build.steps import Step
+from imgparquet._check import whole_number
 from imgparquet._feature_store.catalog import check_name
-from imgparquet._read.arguments import whole_number
+from imgparquet._format.partitions import SPLIT_COLUMN
+from imgparquet._format.snapshot import DataFile, Snapshot, create_snapshot, snapshot_name
+from imgparquet._fs.folder import Folder
+from imgparquet._interop.petastorm_metadata import write_petastorm_metadata
 from imgparquet._schema.unischema import Unischema, UnischemaField
-from imgparquet._storage.folder import Folder
-from imgparquet._storage.partitions import SPLIT_COLUMN
-from imgparquet._storage.petastorm_metadata import write_petastorm_metadata
-from imgparquet._storage.snapshot import DataFile, Snapshot, create_snapshot, snapshot_name
 from imgparquet._text import printable, some_of
 from imgparquet.errors import ColumnError, OptionError, SchemaError
 

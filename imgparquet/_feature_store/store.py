@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
+from imgparquet._build.rows import as_source
 from imgparquet._build.source import Source, column_names, parts_of
-from imgparquet._build.sources.rows import as_source
 from imgparquet._build.write import write_dataset
 from imgparquet._explore.describe import describe
 from imgparquet._feature_store.catalog import FEATURE_GROUP, TRAINING_DATASET, Catalog, Entry
@@ -20,10 +20,10 @@ from imgparquet._feature_store.splits import (
     split_folder,
     with_split_field,
 )
+from imgparquet._format.workspace import now
+from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
 from imgparquet._read.dataset import Dataset, folder_of, open_dataset, snapshot_of
 from imgparquet._schema.unischema import Unischema, UnischemaField
-from imgparquet._storage.builds import now
-from imgparquet._storage.folder import Folder, StorageOptions, Url, open_folder
 from imgparquet._text import some_of
 from imgparquet.errors import ImgParquetError, ImgParquetWarning, NotFoundError, OptionError
 

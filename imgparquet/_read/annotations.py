@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._read.cells import is_stackable
 from imgparquet._read.crops import Crop, may_pad
-from imgparquet._read.table import Batch, Places, Row, Table, rows_of
+from imgparquet._read.io.cells import is_stackable
+from imgparquet._read.io.table import Batch, Places, Row, Table, rows_of
 from imgparquet._read.views import View
 from imgparquet._schema.codecs import EachCodec
 from imgparquet._schema.dtypes import kind_of

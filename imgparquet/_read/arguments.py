@@ -1,42 +1,16 @@
-"""Checking what users pass to a Dataset."""
+"""The columns and rows that users name, checked against a view."""
 
-import math
 import reprlib
 from collections.abc import Iterable
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
-from imgparquet._read.columns import is_scalar
+from imgparquet._read.io.columns import is_scalar
 from imgparquet._read.views import View
 from imgparquet._schema.unischema import UnischemaField, describe_field
 from imgparquet._text import counted, some_of
 from imgparquet.errors import ColumnError, OptionError, RowIndexError
-
-
-def whole_number(name: str, value: Any, least: int | None = None) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or (least is not None and int(value) < least)
-    ):
-        bound = "" if least is None else f" of at least {least}"
-        raise OptionError(f"{name} must be a whole number{bound}, not {reprlib.repr(value)}.")
-    return int(value)
-
-
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
-        raise OptionError(f"{name} must be True or False, not {reprlib.repr(value)}.")
-    return bool(value)
-
-
-def megabytes(name: str, value: Any) -> int:
-    """Return the size in bytes. Infinity stands for no limit."""
-    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
-        raise OptionError(f"{name} must be a positive number of megabytes, not {reprlib.repr(value)}.")
-    return math.ceil(min(float(value), 2**32) * 2**20)
 
 
 def field_named(view: View, name: Any) -> UnischemaField:

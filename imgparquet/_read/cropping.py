@@ -10,10 +10,10 @@ from imgparquet._images.options import DecodeOptions, decode_options
 from imgparquet._images.plain_jpeg import PlainJpeg, plain_jpeg
 from imgparquet._read.annotations import Annotations
 from imgparquet._read.arguments import field_named
-from imgparquet._read.cells import Allocate, Cells, is_stackable
 from imgparquet._read.crops import Crop, choose_boxes
-from imgparquet._read.hashing import Visits
-from imgparquet._read.table import Batch, Places, Table
+from imgparquet._read.io.cells import Allocate, Cells, is_stackable
+from imgparquet._read.io.table import Batch, Places, Table
+from imgparquet._read.order.hashing import Visits
 from imgparquet._read.views import View
 from imgparquet._schema.codecs import CompressedImageCodec, ImageFileCodec, options_of
 from imgparquet._schema.decoding import Column

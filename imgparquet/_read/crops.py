@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from imgparquet._check import whole_number
 from imgparquet._images.options import decode_options
-from imgparquet._read.arguments import whole_number
-from imgparquet._read.hashing import Use, Visits, hashed, key_of
+from imgparquet._read.order.hashing import Use, Visits, hashed, key_of
 from imgparquet.errors import OptionError
 
 _ATTEMPTS = 10

@@ -10,26 +10,27 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from imgparquet._read.arguments import field_named, megabytes, positions_of, whole_number
-from imgparquet._read.columns import Scalars
-from imgparquet._read.loader import Loader
+from imgparquet._check import megabytes, whole_number
+from imgparquet._format.agreement import check_longest_file
+from imgparquet._format.snapshot import METADATA, Snapshot, read_rejections, read_snapshot, snapshot_numbers
+from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
+from imgparquet._read.arguments import field_named, positions_of
+from imgparquet._read.io.columns import Scalars
+from imgparquet._read.io.loader import Loader
+from imgparquet._read.io.store import Store
+from imgparquet._read.io.table import Table, rows_of
 from imgparquet._read.plan import DEFAULT_WINDOW_MB, make_plan
 from imgparquet._read.reader import Reader
-from imgparquet._read.store import Store
-from imgparquet._read.table import Table, rows_of
 from imgparquet._read.transform import Transform
 from imgparquet._read.views import ListedRows, View
 from imgparquet._schema.decoding import stack
 from imgparquet._schema.unischema import Unischema
-from imgparquet._storage.agreement import check_longest_file
-from imgparquet._storage.folder import Folder, StorageOptions, Url, open_folder
-from imgparquet._storage.snapshot import METADATA, Snapshot, read_rejections, read_snapshot, snapshot_numbers
 from imgparquet._text import counted, printable
 from imgparquet.errors import NotFoundError, OptionError
 
 if TYPE_CHECKING:
-    from imgparquet._read.cache import Cache
     from imgparquet._read.crops import Crop
+    from imgparquet._read.io.cache import Cache
 
 _DEFAULT_CACHE_MB = 20 * 1024
 
@@ -242,7 +243,7 @@ def _find_snapshot(folder: Folder, number: int | None) -> Snapshot:
             )
         if number:
             raise NotFoundError(f"{url!r} has no snapshots, so snapshot={number} cannot be opened.")
-        from imgparquet._storage.foreign import foreign_snapshot
+        from imgparquet._interop import foreign_snapshot
 
         return foreign_snapshot(folder)
     if number is None or number == numbers[-1]:
@@ -261,7 +262,7 @@ def _find_snapshot(folder: Folder, number: int | None) -> Snapshot:
 
 
 def open_cache(cache_dir: Url, limit: int) -> "Cache":
-    from imgparquet._read.cache import Cache
+    from imgparquet._read.io.cache import Cache
 
     path = open_folder(cache_dir).local_path() if isinstance(cache_dir, str | os.PathLike) else None
     if path is None:

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from imgparquet._read.arguments import scalar_field
-from imgparquet._read.columns import Scalars
-from imgparquet._read.layout import Layout
-from imgparquet._read.loader import Loader
-from imgparquet._read.order import bounds_of
+from imgparquet._read.io.columns import Scalars
+from imgparquet._read.io.layout import Layout
+from imgparquet._read.io.loader import Loader
+from imgparquet._read.order.tape import bounds_of
 from imgparquet._read.views import View
 from imgparquet._schema.codecs import ScalarCodec
 from imgparquet._schema.dtypes import dtype_name, kind_of

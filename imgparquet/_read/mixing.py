@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from imgparquet._read.columns import Scalars
-from imgparquet._read.loader import Loader
-from imgparquet._read.table import Table, runs_of
+from imgparquet._read.io.columns import Scalars
+from imgparquet._read.io.loader import Loader
+from imgparquet._read.io.table import Table, runs_of
 from imgparquet._read.views import View
 from imgparquet._schema.dtypes import kind_of
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from imgparquet._read.dataset import Dataset, view_of
+from imgparquet._read.order.schedule import Progress
+from imgparquet._read.order.state import state_to_dict
 from imgparquet._read.plan import Plan, make_plan
-from imgparquet._read.schedule import Progress
-from imgparquet._read.state import state_to_dict
 from imgparquet.errors import OptionError
 
 READER_OPTIONS = tuple(inspect.signature(Dataset.reader).parameters)[1:]

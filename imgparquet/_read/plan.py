@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from imgparquet._read.arguments import flag, megabytes, whole_number
-from imgparquet._read.hashing import Visits
-from imgparquet._read.order import Shuffle
-from imgparquet._read.schedule import Progress, Schedule
-from imgparquet._read.state import state_from_dict, state_to_dict
-from imgparquet._read.table import Batch, Places, Table
+from imgparquet._check import flag, megabytes, whole_number
+from imgparquet._read.io.table import Batch, Places, Table
+from imgparquet._read.order.hashing import Visits
+from imgparquet._read.order.schedule import Progress, Schedule
+from imgparquet._read.order.state import state_from_dict, state_to_dict
+from imgparquet._read.order.tape import Shuffle
 from imgparquet._read.transform import Transform
 from imgparquet._read.views import View
 from imgparquet._schema.unischema import UnischemaField

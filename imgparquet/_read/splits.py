@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from imgparquet._read.arguments import scalar_field, whole_number
-from imgparquet._read.columns import Scalars
-from imgparquet._read.hashing import Use, hashed, key_of
-from imgparquet._read.loader import Loader
-from imgparquet._read.order import bounds_of
+from imgparquet._check import whole_number
+from imgparquet._read.arguments import scalar_field
+from imgparquet._read.io.columns import Scalars
+from imgparquet._read.io.loader import Loader
+from imgparquet._read.order.hashing import Use, hashed, key_of
+from imgparquet._read.order.tape import bounds_of
 from imgparquet._read.views import View
 from imgparquet.errors import OptionError
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from imgparquet._read.cells import Allocate
-from imgparquet._read.columns import is_scalar
-from imgparquet._read.hashing import Visits
-from imgparquet._read.loader import Loader
-from imgparquet._read.order import Tape, Window
+from imgparquet._read.io.cells import Allocate
+from imgparquet._read.io.columns import is_scalar
+from imgparquet._read.io.loader import Loader
+from imgparquet._read.io.table import Bundle, Table, anywhere, rows_of
+from imgparquet._read.order.hashing import Visits
+from imgparquet._read.order.schedule import Leg
+from imgparquet._read.order.tape import Tape, Window
 from imgparquet._read.plan import Plan
-from imgparquet._read.schedule import Leg
-from imgparquet._read.table import Bundle, Table, anywhere, rows_of
 from imgparquet._read.transform import stack_transformed, transform_rows
 from imgparquet._read.workers import Pool, Task, close_pools, looking_ahead
 from imgparquet._schema.npy import fixed_cell

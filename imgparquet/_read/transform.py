@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from imgparquet._read.cells import Allocate
-from imgparquet._read.hashing import Use, Visits, key_of
-from imgparquet._read.store import Store
-from imgparquet._read.table import Batch, Row, rows_of
+from imgparquet._read.io.cells import Allocate
+from imgparquet._read.io.store import Store
+from imgparquet._read.io.table import Batch, Row, rows_of
+from imgparquet._read.order.hashing import Use, Visits, key_of
 from imgparquet._schema.decoding import Column
 from imgparquet._schema.unischema import UnischemaField
 from imgparquet.errors import UserFunctionError

@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 from xxhash import xxh3_64
 
-from imgparquet._read.order import bounds_of
-from imgparquet._read.store import Store
-from imgparquet._read.table import runs_of
+from imgparquet._format.snapshot import Snapshot
+from imgparquet._read.io.store import Store
+from imgparquet._read.io.table import runs_of
+from imgparquet._read.order.tape import bounds_of
 from imgparquet._schema.unischema import UnischemaField
-from imgparquet._storage.snapshot import Snapshot
 
 _SCAN_ROWS = 2**20
 _SCAN_GROUPS = 256

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import torch.distributed
 
 from imgparquet._read.dataset import Dataset
+from imgparquet._read.order.schedule import Progress
 from imgparquet._read.passes import Passes
 from imgparquet._read.plan import Plan
-from imgparquet._read.schedule import Progress
 
 _PEEKS_REMEMBERED = 64
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from imgparquet._read.arguments import flag
-from imgparquet._read.cells import Allocate
+from imgparquet._check import flag
+from imgparquet._read.io.cells import Allocate
 from imgparquet._read.plan import Plan
 from imgparquet._read.workers import Pool, close_pools, looking_ahead
 from imgparquet._torch.device_crop import DeviceCrop, device_crop

@@ -19,9 +19,9 @@ from imgparquet._images.orientation import FLIPS_COLUMNS, FLIPS_ROWS
 from imgparquet._images.plain_jpeg import PlainJpeg
 from imgparquet._read.cropping import image_field, jpeg_options, sizes_of, uncropped
 from imgparquet._read.crops import choose_boxes
-from imgparquet._read.hashing import Visits
+from imgparquet._read.io.table import Batch, Places, Table
+from imgparquet._read.order.hashing import Visits
 from imgparquet._read.plan import Plan
-from imgparquet._read.table import Batch, Places, Table
 from imgparquet._schema.decoding import decode_cell
 from imgparquet._schema.roles import channels_come_first, channels_last, image_shape
 from imgparquet._schema.unischema import UnischemaField

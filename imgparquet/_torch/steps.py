@@ -14,10 +14,10 @@ from typing import Any
 import cloudpickle
 from torch.utils.data import Dataset, get_worker_info
 
-from imgparquet._read.cells import Allocate
-from imgparquet._read.order import Shuffle
+from imgparquet._read.io.cells import Allocate
+from imgparquet._read.order.schedule import Schedule
+from imgparquet._read.order.tape import Shuffle
 from imgparquet._read.plan import Plan
-from imgparquet._read.schedule import Schedule
 from imgparquet._read.stream import stream
 from imgparquet._torch.sharing import Lender, as_tensors
 from imgparquet.errors import OptionError

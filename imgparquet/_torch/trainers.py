@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from imgparquet._read.arguments import whole_number
+from imgparquet._check import whole_number
 from imgparquet._read.plan import Plan
 from imgparquet._read.reader import EndlessError
 from imgparquet._torch.course import Course

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._read.arguments import whole_number
+from imgparquet._check import whole_number
 from imgparquet._read.dataset import Dataset, snapshot_of, storage_runs
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._text import counted

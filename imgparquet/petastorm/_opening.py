@@ -5,12 +5,12 @@ import posixpath
 from itertools import takewhile
 from typing import Any
 
-from imgparquet._read.arguments import whole_number
+from imgparquet._check import whole_number
+from imgparquet._fs.folder import Folder, StorageOptions, open_folder
+from imgparquet._interop import foreign_snapshot
 from imgparquet._read.dataset import Dataset, open_cache, open_dataset
-from imgparquet._read.store import Store
+from imgparquet._read.io.store import Store
 from imgparquet._read.views import View
-from imgparquet._storage.folder import Folder, StorageOptions, open_folder
-from imgparquet._storage.foreign import foreign_snapshot
 from imgparquet.errors import OptionError, UnsupportedError
 
 _NO_CACHE_LIMIT = 2**50

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from imgparquet._interop.array_codecs import ListCodec, SparkVectorCodec
 from imgparquet._read.dataset import Dataset
 from imgparquet._schema.codecs import NdarrayCodec, ScalarCodec
 from imgparquet._schema.decoding import Column
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.unischema import UnischemaField
-from imgparquet._storage.foreign.array_codecs import ListCodec, SparkVectorCodec
 from imgparquet.errors import MissingExtraError
 
 _READ_BYTES = 2**22

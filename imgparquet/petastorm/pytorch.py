@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from imgparquet._read.arguments import whole_number
+from imgparquet._check import whole_number
 from imgparquet.errors import MissingExtraError, SchemaError
 
 try:

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from xxhash import xxh32_intdigest
 
-from imgparquet._read.arguments import whole_number
-from imgparquet._storage.folder import StorageOptions
+from imgparquet._check import whole_number
+from imgparquet._fs.folder import StorageOptions
 from imgparquet.errors import ImgParquetError, OptionError, UnsupportedError
 from imgparquet.petastorm._choosing import filtered, matching, shard
 from imgparquet.petastorm._opening import open_urls

@@ -1,0 +1,139 @@
+"""Running tasks on a `distributed` cluster."""
+
+import pickle
+import sys
+import uuid
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial, update_wrapper
+from typing import Any
+
+from imgparquet._dask.calls import Box, OnResult, Task, calls_for, pickled, stop_when, workers_died
+from imgparquet._fs.folder import Folder
+from imgparquet.errors import ImgParquetError, ImgParquetWarning, OptionError, StorageError
+
+_CONNECT_SECONDS = 10
+
+
+def find_client(scheduler: Any) -> Any:
+    """Return the Client that `scheduler` names, which for None is the active one, if any."""
+    if scheduler is None:
+        with suppress(ValueError):
+            return sys.modules["distributed"].default_client() if "distributed" in sys.modules else None
+        return None
+    import distributed
+
+    if isinstance(scheduler, distributed.Client):
+        return scheduler
+    if not (isinstance(scheduler, str) and ":" in scheduler) and not hasattr(scheduler, "scheduler_address"):
+        raise OptionError(
+            "scheduler must be 'processes', 'threads', 'sync', a distributed.Client, "
+            f"or an address such as 'tcp://127.0.0.1:8786', not {scheduler!r}."
+        )
+    try:
+        return distributed.Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise StorageError(
+            f"No Dask scheduler answers at {scheduler!r} ({error}). Check the address."
+        ) from None
+
+
+def check_workers_see(client: Any, places: Sequence[Folder]) -> None:
+    import distributed
+
+    # Sent as bytes, so that a worker without the package fails in the call, where we hear of it.
+    request = pickled((_find_unseen, places, _release()))
+
+    def look() -> str | None:
+        check, *arguments = pickle.loads(request)
+        return check(*arguments)
+
+    async def look_on_a_thread() -> str | None:
+        import asyncio
+
+        return await asyncio.to_thread(look)  # a worker whose event loop is held up is taken for dead
+
+    if client.status != "running":
+        raise _cluster_lost()
+    try:
+        problems = client.run(look_on_a_thread)
+        if not problems:
+            message = "The cluster has no workers yet. Waiting for one."
+            warnings.warn(message, ImgParquetWarning, stacklevel=2)
+            # A task, because an adaptive cluster starts workers only when it has some.
+            problems = {"that came first": client.submit(look, pure=False).result()}
+    except (OSError, distributed.CancelledError) as error:
+        raise _cluster_lost() from error
+    except (ImportError, AttributeError, TypeError, ValueError, pickle.UnpicklingError) as error:
+        raise StorageError(
+            f"The cluster's workers cannot run imgparquet ({type(error).__name__}: {error}). "
+            "Install the same release on each of them."
+        ) from error
+    for worker, problem in problems.items():
+        if problem:
+            raise StorageError(f"The worker {worker} {problem}")
+
+
+def run_on_cluster(client: Any, task: Task, shared: Any, pending: dict[int, Any], deliver: OnResult) -> None:
+    import distributed
+    from dask import delayed
+
+    if client.status != "running":
+        raise _cluster_lost()
+    loaded = delayed(pickle.loads)(pickled(Box(shared)), dask_key_name=f"job-{uuid.uuid4().hex}")
+    calls = calls_for(update_wrapper(partial(_until_cancelled, task), task), loaded, pending)
+    futures = client.compute(list(calls.values()))
+    index_of = {future.key: index for index, future in zip(calls, futures, strict=True)}
+    try:
+        for future, result in distributed.as_completed(futures, loop=client.loop, with_results=True):
+            if future.cancelled():
+                raise _cluster_lost()
+            deliver(index_of[future.key], result)
+            future.release()
+    except distributed.KilledWorker as error:
+        raise workers_died() from error
+    except distributed.CancelledError as error:
+        raise _cluster_lost() from error
+    finally:
+        if client.status == "running":
+            with suppress(Exception):
+                client.cancel([future for future in futures if index_of[future.key] in pending])
+
+
+def _until_cancelled(task: Task, *arguments: Any) -> Any:
+    """Run a task so that it stops with its client. Dask itself only marks a running task as cancelled."""
+    import distributed
+
+    worker = distributed.get_worker()
+    running = worker.state.tasks[worker.get_current_task()]
+    stop_when(lambda: running.state == "cancelled")
+    try:
+        return task(*arguments)
+    finally:
+        stop_when(None)
+
+
+def _find_unseen(places: Sequence[Folder], release: str) -> str | None:
+    if release != _release():
+        return (
+            f"has imgparquet {_release()}, and this program has {release}. Install the same release on both."
+        )
+    for place in places:
+        try:
+            if place.stat() is None:
+                return (
+                    f"cannot see {place.url_of()!r}. On a cluster, use storage that all machines share: "
+                    "S3, HDFS, or a disk mounted at the same path on each."
+                )
+        except ImgParquetError as error:
+            return f"failed where this program did not. {error}"
+    return None
+
+
+def _release() -> str:
+    return sys.modules["imgparquet"].__version__
+
+
+def _cluster_lost() -> StorageError:
+    return StorageError("The connection to the cluster was lost. Check that its scheduler is running.")

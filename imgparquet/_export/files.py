@@ -1,0 +1,121 @@
+"""Image files in class folders."""
+
+import os
+import re
+import unicodedata
+from collections import Counter
+from functools import partial
+from pathlib import PurePosixPath
+
+from xxhash import xxh3_64_intdigest
+
+from imgparquet._export.job import ExportJob
+from imgparquet._fs.folder import Folder
+from imgparquet._fs.retry import with_retries
+from imgparquet._images.options import IMAGE_EXTENSIONS
+from imgparquet._text import counted, some_of
+from imgparquet.errors import SchemaError
+
+# What some filesystem, shell or URL takes for more than a name; and ends that hide a file, or that Windows drops.
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f-\x9f/\\:*?"<>|#]|^[. ]|[. ]$')
+_WINDOWS_DEVICE = re.compile(r"^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$))", re.IGNORECASE)
+_MOST_NAME_BYTES = 200
+_SUFFIXES = {b"\x89PNG": (".png", ".apng"), b"\xff\xd8\xff": (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo")}
+
+
+def write_image_files(job: ExportJob) -> None:
+    roles, fields = job.roles, job.ds.schema.fields
+    if roles.label and fields[roles.label].shape:
+        raise SchemaError(f"{roles.label!r} gives a row several labels, and a file is in one folder only.")
+    texts = [name for name in dict.fromkeys([roles.label, roles.path]) if name]
+    job.note_left_out([name for name in fields if name not in (roles.image, *texts)])
+    names = _Names(roles.class_names.get(roles.label or "", []), has_folders=roles.label is not None)
+    digits = len(str(len(job.ds)))
+    for chunk in job.chunks(texts, [roles.image]):
+        columns = chunk.rows, chunk.files[roles.image], job.label_names(chunk), job.column(chunk, roles.path)
+        files = [
+            (names.of_file(label, path or f"{row:0{digits}}", data), data)
+            for row, data, label, path in zip(*columns, strict=True)
+            if data is not None
+        ]
+        job.created.update(name.partition("/")[0] for name, _ in files)
+        job.destination.each(partial(_write_new, job.destination), files)
+        job.rows += len(files)
+    if job.rows < len(job.ds):
+        job.notes.append(f"Skipped {counted(len(job.ds) - job.rows, 'row')} without an image.")
+    if names.renamed_classes:
+        job.notes.append(
+            f"Renamed classes, to make safe and distinct folders: {some_of(names.renamed_classes)}."
+        )
+    if names.renamed_files:
+        job.notes.append(f"Renamed {counted(names.renamed_files, 'file')}, to make safe and distinct names.")
+
+
+class _Names:
+    """Gives out names of one path component each, distinct also where letter case and accents are folded."""
+
+    def __init__(self, classes: list[str], *, has_folders: bool) -> None:
+        self.renamed_classes: list[str] = []
+        self.renamed_files = 0
+        self._has_folders = has_folders
+        self._folders: dict[str | None, str] = {}
+        self._uses: Counter[int] = Counter()  # by hash, which is smaller than the name
+        # Names that need no change go first, so that none of them loses its place to a changed one.
+        for name in sorted(classes, key=lambda name: _safe(name) != name):
+            self._folder(name)
+
+    def of_file(self, label: str | None, path: str, data: bytes) -> str:
+        given = PurePosixPath(path.replace("\\", "/"))
+        is_suffix = given.suffix.lower() in IMAGE_EXTENSIONS
+        stem, suffix = (given.stem, given.suffix) if is_suffix else (given.name, "")
+        fitting = next((suffixes for start, suffixes in _SUFFIXES.items() if data.startswith(start)), None)
+        if fitting and suffix.lower() not in fitting:
+            suffix = fitting[0]
+        prefix = f"{self._folder(label)}/" if self._has_folders else ""
+        suffix = suffix or _rare_suffix(data)
+        name = self._claim(prefix + _safe(stem), suffix)
+        self.renamed_files += name != prefix + stem + suffix
+        return name
+
+    def _folder(self, label: str | None) -> str:
+        if label not in self._folders:
+            self._folders[label] = self._claim("unlabelled" if label is None else _safe(label), "")
+            if label not in (None, self._folders[label]):
+                self.renamed_classes.append(f"{label} → {self._folders[label]}")
+        return self._folders[label]
+
+    def _claim(self, stem: str, suffix: str) -> str:
+        while True:
+            key = xxh3_64_intdigest(unicodedata.normalize("NFD", stem + suffix).casefold().encode())
+            self._uses[key] += 1
+            if self._uses[key] == 1:
+                return stem + suffix
+            stem = f"{stem}-{self._uses[key]}"
+
+
+def _safe(name: str) -> str:
+    shortened = name.encode(errors="replace")[:_MOST_NAME_BYTES].decode(errors="ignore")
+    return _WINDOWS_DEVICE.sub("_", _UNSAFE.sub("_", shortened)) or "_"
+
+
+def _rare_suffix(data: bytes) -> str:
+    from imgparquet._images.formats.dispatch import format_of
+
+    name = format_of(data) or "bin"
+    return "." + {"JPEG2000": "jp2", "Netpbm": "pnm"}.get(name, name.lower())
+
+
+def _write_new(folder: Folder, file: tuple[str, bytes]) -> None:
+    name, data = file
+    path = folder.local_path(name)
+    if path is None:
+        folder.write(name, data)
+        return
+
+    # `Folder.write` waits for the disk, which would take most of the time. "x" also refuses a link.
+    def write() -> None:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "xb") as stream:
+            stream.write(data)
+
+    with_retries("write", path, write)

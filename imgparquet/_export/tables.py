@@ -1,0 +1,170 @@
+"""Parquet in the layouts of Hugging Face `datasets` and of Spark's image source."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import chain, count
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from imgparquet._export.job import Chunk, ExportJob
+from imgparquet._interop.footers import HUGGING_FACE_KEY
+from imgparquet._interop.image_codecs import SPARK_CHANNEL_ORDER, SPARK_MODES
+from imgparquet._schema.decoding import Column
+from imgparquet._schema.dtypes import arrow_scalar_type, kind_of
+from imgparquet._schema.roles import may_be_ragged
+from imgparquet._schema.unischema import UnischemaField
+from imgparquet.errors import SchemaError
+
+_ROW_GROUP_BYTES = 2**25
+_FILE_BYTES = 2**29
+_HUGGING_FACE_IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+_SPARK_SIZES = ("height", "width", "nChannels", "mode")
+_SPARK_IMAGE = pa.struct(
+    [("origin", pa.string()), *((name, pa.int32()) for name in _SPARK_SIZES), ("data", pa.binary())]
+)
+_TYPES_FOR_SPARK = {pa.float16(): pa.float32(), pa.timestamp("ns"): pa.timestamp("us")}
+
+
+def write_hugging_face(job: ExportJob) -> None:
+    roles = job.roles
+    others = _other_fields(job)
+    types = dict.fromkeys(roles.images, _HUGGING_FACE_IMAGE)
+    features: dict[str, Any] = {name: {"_type": "Image"} for name in roles.images}
+    for field in others:
+        is_label = field.name in roles.class_names and len(field.shape) < 2
+        types[field.name] = _nested(pa.int64() if is_label else arrow_scalar_type(field.numpy_dtype), field)
+        if is_label:
+            label = {"_type": "ClassLabel", "names": roles.class_names[field.name]}
+            features[field.name] = {"_type": "Sequence", "feature": label} if field.shape else label
+    schema = pa.schema(types, {HUGGING_FACE_KEY: json.dumps({"info": {"features": features}})})
+
+    def columns_of(chunk: Chunk) -> dict[str, Any]:
+        # `datasets` opens a path only where there are no bytes, and such a row is null here.
+        paths = job.column(chunk, roles.path)
+        images = {
+            name: [data and {"bytes": data, "path": path} for data, path in zip(files, paths, strict=True)]
+            for name, files in chunk.files.items()
+        }
+        return {**chunk.values, **images}
+
+    _write(job, schema, map(columns_of, job.chunks([field.name for field in others], list(roles.images))))
+
+
+def write_spark_images(job: ExportJob) -> None:
+    roles = job.roles
+    others = _other_fields(job)
+    types = dict.fromkeys(roles.images, _SPARK_IMAGE)
+    for field in others:
+        scalar = arrow_scalar_type(field.numpy_dtype)
+        types[field.name] = _nested(_TYPES_FOR_SPARK.get(scalar, scalar), field)
+    types.pop(f"{roles.image}.origin", None)  # it goes back into the struct
+    # Spark's schema has no place for the names of classes.
+    name_column = f"{roles.label}_name"
+    has_names = roles.label in roles.class_names and not job.ds.schema.fields[roles.label or ""].shape
+    if has_names := has_names and name_column not in types:
+        types[name_column] = pa.string()
+
+    def columns_of(chunk: Chunk) -> dict[str, Any]:
+        columns: dict[str, Any] = dict(chunk.values)
+        origins = [
+            path or f"row {n}" for n, path in zip(chunk.rows, job.column(chunk, roles.path), strict=True)
+        ]
+        for name, channels_last in roles.images.items():
+            columns[name] = [
+                _spark_image(name, origin, None if value is None else channels_last(value))
+                for origin, value in zip(origins, columns[name], strict=True)
+            ]
+        if has_names:
+            columns[name_column] = job.label_names(chunk)
+        return columns
+
+    _write(job, pa.schema(types), map(columns_of, job.chunks([*roles.images, *(f.name for f in others)], [])))
+
+
+def _spark_image(name: str, origin: str, pixels: np.ndarray | None) -> dict[str, Any]:
+    if pixels is None:
+        # As Spark records a file that it cannot decode.
+        return {"origin": origin, **dict.fromkeys(_SPARK_SIZES, -1), "data": b""}
+    channels = pixels.shape[2]
+    if pixels.dtype != np.uint8 or channels not in SPARK_MODES:
+        raise SchemaError(
+            f"Spark's images are uint8 with 1, 3 or 4 channels, but {name!r} of {origin!r} is "
+            f"{pixels.dtype} {pixels.shape}. Convert it with from_dataset(ds).map(...) first."
+        )
+    sizes = dict(zip(_SPARK_SIZES, (*pixels.shape, SPARK_MODES[channels]), strict=True))
+    return {"origin": origin, **sizes, "data": pixels.take(SPARK_CHANNEL_ORDER[channels], axis=2).tobytes()}
+
+
+def _other_fields(job: ExportJob) -> list[UnischemaField]:
+    fields = [field for name, field in job.ds.schema.fields.items() if name not in job.roles.images]
+    unfit = [f.name for f in fields if kind_of(f.numpy_dtype) == "c" or f.numpy_dtype is np.longdouble]
+    unfit += [field.name for field in fields if may_be_ragged(field)]
+    job.note_left_out(unfit)
+    return [field for field in fields if field.name not in unfit]
+
+
+def _nested(arrow_type: pa.DataType, field: UnischemaField) -> pa.DataType:
+    for _ in field.shape:
+        arrow_type = pa.list_(arrow_type)
+    return arrow_type
+
+
+def _to_arrow(values: Column, target: pa.Field) -> pa.Array:
+    try:
+        if pa.types.is_list(target.type):
+            return _lists(values, target.type)
+        if pa.types.is_struct(target.type):
+            return pa.array(values, target.type)
+        # Arrow reads a list of NumPy dates only as an array.
+        is_time = pa.types.is_temporal(target.type) and isinstance(values, list)
+        return pa.array(np.array(values, "datetime64") if is_time else values).cast(target.type)
+    except pa.ArrowException as error:
+        raise SchemaError(f"Column {target.name!r} cannot be exported as {target.type}: {error}") from None
+
+
+def _lists(values: Column, arrow_type: pa.DataType) -> pa.Array:
+    rows = []
+    for value in values:
+        if value is None:
+            rows.append(pa.nulls(1, arrow_type))
+            continue
+        # Without `tolist`, which would make an object of every number.
+        cells = pa.array(value.ravel())
+        for axis in reversed(range(value.ndim)):
+            offsets = np.arange(np.prod(value.shape[:axis], dtype=int) + 1) * value.shape[axis]
+            cells = pa.ListArray.from_arrays(offsets, cells)
+        rows.append(cells.cast(arrow_type))
+    return pa.concat_arrays(rows)
+
+
+def _row_groups(schema: pa.Schema, chunks: Iterable[dict[str, Any]]) -> Iterator[pa.Table]:
+    held, size = [], 0
+    for columns in chunks:
+        held.append(
+            pa.record_batch([_to_arrow(columns[field.name], field) for field in schema], schema=schema)
+        )
+        size += held[-1].nbytes
+        if size >= _ROW_GROUP_BYTES:
+            yield pa.Table.from_batches(held)
+            held, size = [], 0
+    if held:
+        yield pa.Table.from_batches(held)
+
+
+def _write(job: ExportJob, schema: pa.Schema, chunks: Iterable[dict[str, Any]]) -> None:
+    groups = _row_groups(schema, chunks)
+    first = next(groups, schema.empty_table())
+    for number in count():
+        name = f"part-{number:05}.parquet"
+        job.created.add(name)
+        with job.destination.writing(name) as stream, pq.ParquetWriter(stream, schema) as writer:
+            for table in chain([first], groups):
+                writer.write_table(table)
+                job.rows += len(table)
+                if stream.tell() >= _FILE_BYTES:
+                    break
+        if (first := next(groups, None)) is None:
+            return

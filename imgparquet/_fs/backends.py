@@ -1,0 +1,311 @@
+"""Where a local disk and HDFS need other calls than fsspec's general ones."""
+
+import errno
+import json
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import takewhile
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from imgparquet._fs.folder import Entry, Folder, as_text, draft_beside
+from imgparquet._fs.hdfs_fork import refuse_if_forked
+from imgparquet._fs.retry import storage_error, with_retries
+from imgparquet.errors import ImgParquetError, NotFoundError
+
+T = TypeVar("T")
+
+_NO_HARD_LINKS = (
+    errno.EPERM,
+    errno.ENOTSUP,
+    errno.ENOSYS,
+    errno.EMLINK,
+    errno.EACCES,
+    errno.EXDEV,
+    errno.EINVAL,
+)
+# A rival's claim is there, or the mount cannot rename folders.
+_CLAIM_REFUSED = (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMFILE)
+
+
+class LocalFolder(Folder):
+    """Uses `os` itself: fsspec has no fsync or hard links, lists slowly, and takes long to import."""
+
+    @property
+    def protocol(self) -> str:
+        return "file"
+
+    def path_of(self, name: str = "") -> str:
+        try:
+            os.fsencode(name)
+        except UnicodeEncodeError:  # a partition's folder is in UTF-8, even where the locale is ASCII
+            name = os.fsdecode(name.encode(errors="surrogateescape"))
+        return f"{self.url.removesuffix('/')}/{name}" if name else self.url
+
+    url_of = local_path = path_of
+
+    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
+        path = self.path_of(name)
+
+        def read_range() -> bytes:
+            with open(path, "rb", buffering=0 if end is None else -1) as file:
+                if start:
+                    file.seek(start, os.SEEK_END if start < 0 else os.SEEK_SET)
+                return file.read() if end is None else file.read(end - file.tell())
+
+        return with_retries("read", path, read_range)
+
+    def open(self, name: str) -> IO[bytes]:
+        return self._call("open", name, lambda path: open(path, "rb"))
+
+    def stat(self, name: str = "") -> Entry | None:
+        try:
+            return _entry(name, self._call("look at", name, os.stat))
+        except NotFoundError:
+            return None
+
+    def entries(self, name: str = "") -> list[Entry]:
+        try:
+            return self._call("list", name, lambda path: [_entry(*pair) for pair in _scan(path)])
+        except NotFoundError:
+            return []
+
+    def links(self, name: str = "") -> set[str]:
+        def scan(path: str) -> set[str]:
+            with os.scandir(path) as children:
+                return {as_text(child.name) for child in children if child.is_symlink()}
+
+        try:
+            return self._call("list", name, scan)
+        except NotFoundError:
+            return set()
+
+    def walk(self, name: str = "") -> Iterator[Entry]:
+        """Follow links to folders, except those that lead back to a folder above them."""
+        self._call("list", name, os.stat)
+        # Folders are told apart by their real paths: over NFS, Btrfs subvolumes share one inode number.
+        pending = [("", [os.path.realpath(self.path_of(name))])]
+        while pending:
+            prefix, ancestors = pending.pop()
+            children = []
+            with suppress(NotFoundError):  # it was deleted a moment ago
+                children = self._call("list", f"{name}/{prefix}".strip("/"), _scan)
+            for child, status in children:
+                if not stat.S_ISDIR(status.st_mode):
+                    yield Entry(prefix + child, False, status.st_size, status.st_mtime)
+                    continue
+                path = os.path.join(ancestors[-1], child)
+                path = os.path.realpath(path) if os.path.islink(path) else path
+                # The top of a disk has this folder, which only root may list.
+                is_locked = child == "lost+found" and not os.access(path, os.R_OK | os.X_OK)
+                if path not in ancestors and not is_locked:
+                    pending.append((f"{prefix}{child}/", [*ancestors, path]))
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[IO[bytes]]:
+        try:
+            with self._call("write", name, lambda path: open(self._with_parent(path), "wb")) as file:
+                yield file
+                _flush_to_disk(file)
+        except ImgParquetError:
+            raise
+        except OSError as error:
+            raise storage_error("write", self.url_of(name), error) from error
+
+    def write(self, name: str, data: bytes) -> None:
+        self._call("write", name, lambda path: self._replace(path, data))
+
+    def remove(self, name: str) -> None:
+        with suppress(NotFoundError):
+            self._call("delete", name, os.unlink)
+
+    def remove_tree(self, name: str) -> None:
+        import shutil
+
+        # `rmtree` gives up when someone else deletes a file first.
+        while self.stat(name):
+            with suppress(NotFoundError):
+                self._call("delete", name, shutil.rmtree)
+
+    def remove_if_empty(self, name: str) -> None:
+        with suppress(OSError):
+            os.rmdir(self.path_of(name))
+
+    def sync(self, folders: Iterable[str]) -> None:
+        for name in folders:
+            self._call("sync", name, _sync_folder)
+
+    def each(self, call: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        return [call(item) for item in items]
+
+    def _can_create_once(self, name: str) -> bool:
+        return True
+
+    def _create(self, path: str, data: bytes) -> bool:
+        with self._draft(path, data) as draft:
+            try:
+                os.link(draft, path)
+            except FileExistsError:
+                return False
+            except OSError as error:
+                if error.errno not in _NO_HARD_LINKS:
+                    raise
+                return self._create_by_claim(path, draft, data)
+        return True
+
+    def _create_by_claim(self, path: str, draft: str, data: bytes) -> bool:
+        """Without hard links, a folder's rename picks the winner: it fails if a full folder has the name.
+
+        Every contender then publishes the winner's bytes, so the winner's death blocks nobody.
+        """
+        import shutil
+
+        parent, name = os.path.split(path)
+        ours, claim = draft_beside(path), f"{parent}/.claim-{name}"
+        os.mkdir(ours)
+        try:
+            os.replace(draft, f"{ours}/content")
+            os.rename(ours, claim)
+        except OSError as error:
+            shutil.rmtree(ours)
+            if error.errno not in _CLAIM_REFUSED:
+                raise
+        winner = data
+        with suppress(FileNotFoundError), open(f"{claim}/content", "rb") as file:
+            winner = file.read()
+        # A claim is dropped only once the file exists, so a later claim finds the file here.
+        try:
+            os.stat(path)
+        except FileNotFoundError:
+            self._replace(path, winner)
+        shutil.rmtree(claim, ignore_errors=True)
+        return False  # `create` compares the content
+
+    def _replace(self, path: str, data: bytes) -> None:
+        with self._draft(path, data) as draft:
+            os.replace(draft, path)
+
+    def _move(self, source: str, target: str, size: int) -> None:
+        self._call("move", source, lambda path: os.replace(path, self._with_parent(self.path_of(target))))
+
+    def _with_parent(self, path: str) -> str:
+        absent = list(takewhile(lambda above: not above.exists(), [Path(self.url), *Path(self.url).parents]))
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        # A commit syncs the folders inside this one. Its own name must last too.
+        for made in absent:
+            with suppress(PermissionError):  # a folder may be open to writing and not to reading
+                _sync_folder(str(made.parent))
+        return path
+
+    @contextmanager
+    def _draft(self, path: str, data: bytes) -> Iterator[str]:
+        draft = draft_beside(self._with_parent(path))
+        try:
+            with open(draft, "wb") as file:
+                file.write(data)
+                _flush_to_disk(file)
+            yield draft
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(draft)
+
+
+class HdfsFolder(Folder):
+    """Goes through hdfs-native, which needs no JVM. A rename is HDFS's only create-if-absent."""
+
+    def _connect(self) -> tuple[Any, str]:
+        refuse_if_forked(self.url_of())
+        driver = _hdfs_driver()
+        authority, _, path = self.url.removeprefix("hdfs://").partition("/")
+        address = driver._get_kwargs_from_urls(f"hdfs://{authority}/")
+        # Hadoop's settings are text, whatever they stand for.
+        settings = {
+            key: value if isinstance(value, str) else json.dumps(value) for key, value in self.options.items()
+        }
+        if address["port"]:
+            # The driver would wait three minutes for a failover, and this URL names a single NameNode.
+            settings.setdefault("dfs.client.failover.max.attempts", "0")
+        return driver(**{**address, **settings}), f"/{path}"
+
+    def write(self, name: str, data: bytes) -> None:
+        self._call("write", name, lambda path: self.fs.mv(self._draft(path, data), path, overwrite=True))
+
+    def links(self, name: str = "") -> set[str]:
+        return set()
+
+    def remove_tree(self, name: str) -> None:
+        with suppress(NotFoundError):
+            self._call("delete", name, lambda path: self.fs.rm(path, recursive=True))
+
+    def remove_if_empty(self, name: str) -> None:
+        with suppress(Exception):
+            self.fs.rmdir(self.path_of(name))
+
+    def _draft(self, path: str, data: bytes) -> str:
+        draft = draft_beside(path)
+        self.fs.pipe_file(draft, data)
+        return draft
+
+    def _can_create_once(self, name: str) -> bool:
+        return True
+
+    def _create(self, path: str, data: bytes) -> bool:
+        draft = self._draft(path, data)
+        try:
+            self.fs.mv(draft, path)
+        except FileExistsError:
+            self.fs.rm(draft)
+            return False
+        return True
+
+    def _move(self, source: str, target: str, size: int) -> None:
+        self._call("move", source, lambda path: self.fs.mv(path, self._with_parent(self.path_of(target))))
+
+
+@cache  # fsspec shares connections per class
+def _hdfs_driver() -> Any:
+    from hdfs_native.fsspec import HdfsFileSystem
+
+    class LiteralPaths(HdfsFileSystem):
+        # The driver parses paths as URLs, which cuts names at "#" and "?".
+        @classmethod
+        def _strip_protocol(cls, path: str) -> str:
+            return path
+
+    return LiteralPaths
+
+
+def _flush_to_disk(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _scan(path: str) -> list[tuple[str, os.stat_result]]:
+    found = []
+    with os.scandir(path) as children:
+        for child in children:
+            try:
+                found.append((child.name, child.stat()))
+            except OSError:
+                # A broken link is listed as itself. A file that has just gone is not listed.
+                with suppress(FileNotFoundError):
+                    found.append((child.name, child.stat(follow_symlinks=False)))
+    return found
+
+
+def _entry(name: str, status: os.stat_result) -> Entry:
+    return Entry(name, stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime)

@@ -1,0 +1,132 @@
+"""Byte ranges of remote files, kept on a local disk within a size limit.
+
+An entry is one file: the bytes, then their checksum. Entries appear by rename and are never changed,
+so processes can share them and map them. The locks are `flock`s, which end with their process.
+"""
+
+import fcntl
+import os
+import re
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from xxhash import xxh3_64_digest, xxh3_128_hexdigest
+
+from imgparquet._read.io.fetch import map_file
+from imgparquet.errors import ImgParquetError, ImgParquetWarning
+
+_CHECKSUM_BYTES = 8
+_OWN_NAME = re.compile(r"[0-9a-f]{32}\.(chunk|draft)")
+_LEDGER = "imgparquet-cache-size"
+_FULL_AFTER_EVICTION = 0.9  # so that the folder is not listed for every new entry
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: str
+    limit: int  # bytes
+
+    def get(self, key: str, fetch: Callable[[], bytes]) -> np.ndarray:
+        """Return an entry's bytes, fetching them if it is absent or damaged."""
+        stem = os.path.join(self.folder, xxh3_128_hexdigest(os.fsencode(key)))
+        if (found := _sound_entry(stem)) is not None:
+            return found
+        data = None
+        try:
+            os.makedirs(self.folder, exist_ok=True)
+            # Ranks and loader workers want the same chunks at the same time; one of them fetches.
+            with _locked(f"{stem}.lock"):
+                try:
+                    if (found := _sound_entry(stem)) is not None:
+                        return found
+                    data = fetch()
+                    self._add(stem, data)
+                finally:
+                    _remove(f"{stem}.lock")
+        except ImgParquetError:
+            raise
+        except OSError as error:
+            message = (
+                f"Could not write to cache_dir {self.folder!r}: {error.strerror}. Reading on without it."
+            )
+            warnings.warn(message, ImgParquetWarning, stacklevel=1)
+        return np.frombuffer(fetch() if data is None else data, np.uint8)
+
+    def _add(self, stem: str, data: bytes) -> None:
+        size = len(data) + _CHECKSUM_BYTES
+        if size > self.limit:
+            return
+        checksum = xxh3_64_digest(data)
+        # Writing under the ledger's lock keeps the limit exact, and any draft found there is a dead one.
+        with _locked(os.path.join(self.folder, _LEDGER)) as ledger:
+            recorded = os.pread(ledger, 32, 0).strip()
+            used = int(recorded) if recorded.isdigit() else self.limit
+            if used + size > self.limit:
+                used = self._evict(size)
+            os.pwrite(ledger, b"%32d" % (used + size), 0)
+            try:
+                with open(f"{stem}.draft", "wb") as draft:
+                    draft.writelines([data, checksum])
+                os.replace(f"{stem}.draft", f"{stem}.chunk")
+            finally:
+                _remove(f"{stem}.draft")
+
+    def _evict(self, needed: int) -> int:
+        """Make room by deleting the entries used longest ago. Return the bytes that stay."""
+        entries = []
+        for entry in os.scandir(self.folder):
+            if _OWN_NAME.fullmatch(entry.name):
+                with suppress(FileNotFoundError):
+                    entries.append((entry.stat().st_atime_ns, entry.stat().st_size, entry.path))
+        used = sum(size for _, size, _ in entries)
+        if used + needed > self.limit:
+            for _, size, path in sorted(entries):
+                if used + needed <= self.limit * _FULL_AFTER_EVICTION:
+                    break
+                _remove(path)
+                used -= size
+        return used
+
+
+def _sound_entry(stem: str) -> np.ndarray | None:
+    path = f"{stem}.chunk"
+    try:
+        status, entry = os.stat(path), map_file(path)
+        if len(entry) != status.st_size or not _is_sound(
+            path, status.st_ino, status.st_size, status.st_mtime_ns
+        ):
+            return None
+    except OSError:
+        return None
+    with suppress(OSError):  # another user's entry, or one just evicted
+        os.utime(path, ns=(time.time_ns(), status.st_mtime_ns))
+    return entry[:-_CHECKSUM_BYTES]
+
+
+@lru_cache(maxsize=2**14)
+def _is_sound(path: str, *version: int) -> bool:
+    """Hash an entry once for each version of it, not once for each row that is read from it."""
+    entry = map_file(path)
+    return xxh3_64_digest(entry[:-_CHECKSUM_BYTES].data) == entry[-_CHECKSUM_BYTES:].tobytes()
+
+
+@contextmanager
+def _locked(path: str) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+    finally:
+        # Closing alone would leave the lock with any process forked meanwhile.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def _remove(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)

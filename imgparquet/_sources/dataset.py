@@ -1,0 +1,134 @@
+"""Rows from another dataset."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from imgparquet._build.captured import contents_digest
+from imgparquet._build.fingerprint import digest
+from imgparquet._build.listing import Hint, Listing, Origin, Request, Row
+from imgparquet._build.source import Source
+from imgparquet._read.dataset import Dataset, folder_of, snapshot_of, storage_runs, view_digest
+from imgparquet._read.passes import checked_dataset
+from imgparquet._schema.codecs import (
+    CompressedImageCodec,
+    CompressedNdarrayCodec,
+    ImageFileCodec,
+    NdarrayCodec,
+    ScalarCodec,
+)
+from imgparquet._schema.roles import may_be_ragged
+from imgparquet._schema.unischema import UnischemaField
+from imgparquet._sources.dataset_cells import embeds_files, has_encoded_cells, read_with_cells
+from imgparquet._sources.pieces import copying_seconds, suits_threads
+from imgparquet.errors import OptionError
+
+_DECODING_SECONDS_PER_BYTE = 2e-8
+_SAMPLED_ROWS = 8
+_SAMPLED_LISTS = 64
+_WINDOW_MB = 64
+
+
+def from_dataset(ds: Dataset, *, keep_encoded: bool = False) -> Source:
+    """Make a source of a dataset's or view's rows, in order. Fields carry over.
+
+    By default JPEGs, image files and other tools' layouts become arrays of their decoded pixels.
+    With `keep_encoded`, each cell that no function changes is copied as it is stored.
+    """
+    if not isinstance(keep_encoded, bool):
+        raise OptionError(f"keep_encoded must be True or False, not {keep_encoded!r}.")
+    return Source(DatasetOrigin(checked_dataset(ds, "from_dataset"), keep_encoded))
+
+
+@dataclass(frozen=True)
+class DatasetOrigin(Origin):
+    dataset: Dataset
+    keep_encoded: bool
+
+    def list(self, request: Request) -> Listing:
+        # A function may take such lists apart. Without one, nothing could store them.
+        ragged = [] if request.has_functions else _ragged_columns(self.dataset)
+        storable = [name for name in self.dataset.schema.fields if name not in ragged]
+        ds = self.dataset.select(storable) if ragged and storable else self.dataset
+        fields = ds.schema.fields.values()
+        keeps = self.keep_encoded and any(has_encoded_cells(f) or embeds_files(f) for f in fields)
+        decodes = not keeps or request.has_functions or any(map(embeds_files, fields))
+        decoded = len(ds) * sum(map(_mean_bytes, ds[:_SAMPLED_ROWS].values())) if decodes else 0
+        size = len(ds) * _stored_row_bytes(ds) if keeps else decoded
+        seconds = copying_seconds(len(ds), size)
+        if any(map(has_encoded_cells, fields)):
+            seconds += decoded * _DECODING_SECONDS_PER_BYTE
+        cuts = request.cut(len(ds), seconds=seconds, output_bytes=size)
+        if not request.num_slices and len(cuts) > 1:
+            cuts = _at_row_groups(cuts, storage_runs(ds))
+        return Listing(
+            slices=cuts,
+            read=partial(read_with_cells, ds, decode=request.has_functions) if keeps else partial(_read, ds),
+            fingerprint={
+                "inputs": digest(snapshot_of(ds).id, view_digest(ds)),
+                **({"keep_encoded": "True"} if keeps else {}),
+            },
+            sizes=[len(cut) for cut in cuts],
+            details={} if ds.snapshot else {"the dataset's files": contents_digest(ds)},
+            hints={field.name: _hint(field, keeps) for field in fields},
+            notes=[
+                f"Column {name!r} is left out, since the images in one of its lists differ in size. "
+                "To keep them, make a row of each with flat_map()."
+                for name in ragged
+            ],
+            needs=[folder_of(ds)],
+            in_memory=suits_threads(request, seconds),
+        )
+
+
+def _ragged_columns(ds: Dataset) -> list[str]:
+    names = [name for name, field in ds.schema.fields.items() if may_be_ragged(field)]
+    first = ds.select(names)[:_SAMPLED_LISTS] if names else {}
+    return [name for name in names if any(v is not None and v.dtype == object for v in first[name])]
+
+
+def _stored_row_bytes(ds: Dataset) -> int:
+    snapshot = snapshot_of(ds)
+    return sum(file.size for file in snapshot.files) // max(1, snapshot.rows)
+
+
+def _mean_bytes(column: Any) -> int:
+    sizes = [
+        len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 8) for value in column
+    ]
+    return sum(sizes) // max(1, len(sizes))
+
+
+def _at_row_groups(cuts: Sequence[range], runs: Sequence[range]) -> list[range]:
+    """Move each cut to the end of a row group, if one is near, so that two tasks need not both fetch it."""
+    edges = np.array([0, *(run.stop for run in runs)])
+    ends = {0, cuts[-1].stop}
+    for cut in cuts:
+        nearest = int(edges[np.abs(edges - cut.stop).argmin()])
+        ends.add(nearest if abs(nearest - cut.stop) <= len(cut) // 2 else cut.stop)
+    return [range(*pair) for pair in pairwise(sorted(ends))]
+
+
+def _hint(field: UnischemaField, keep_encoded: bool) -> Hint:
+    # Encoding a JPEG again would change its pixels, and other tools' layouts are only ever read.
+    codec = field.codec
+    is_png = type(codec) is CompressedImageCodec and codec.image_codec == "png"
+    if is_png or type(codec) in (NdarrayCodec, CompressedNdarrayCodec, ScalarCodec):
+        return Hint(codec, field.classes, field)
+    if keep_encoded and embeds_files(field):
+        return Hint(ImageFileCodec(), field.classes, replace(field, codec=ImageFileCodec()))
+    if keep_encoded and has_encoded_cells(field):
+        return Hint(None, field.classes, field)  # after a map, cells that come through bring their codec
+    return Hint(None, field.classes, replace(field, codec=None))  # type: ignore[arg-type]
+
+
+def _read(ds: Dataset, positions: range) -> Iterator[Row]:
+    # Tasks already fill the cores, so the reader starts no threads to decode.
+    rows = ds.subset(slice(positions.start, positions.stop))
+    with rows.reader(threads=0, window_mb=_WINDOW_MB) as reader:
+        for position, values in zip(positions, reader, strict=True):
+            yield Row(f"row {position}", values)

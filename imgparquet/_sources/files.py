@@ -1,0 +1,130 @@
+"""Listed files, and how a task fetches their bytes."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+from imgparquet._fs.folder import Folder
+from imgparquet.errors import ImageError, ImgParquetError
+
+# A file that is known to be unusable arrives as the error that says why.
+Fetched = bytes | ImageError
+
+_CONCURRENT_REQUESTS = 32
+_OPEN_AHEAD_FILES = 32
+_OPEN_AHEAD_BYTES = 8 * 2**20
+_PREFETCH_FILES = 256
+_PREFETCH_BYTES = 64 * 2**20
+
+
+class File(NamedTuple):
+    name: str  # relative to the root; bytes that are not UTF-8 are kept as surrogates
+    size: int
+    offset: int = 0  # in its archive
+    length: int = 0  # of its record in a zip
+    method: int = 0  # of its compression in a zip
+    stamp: int = 0  # changes with the content: a time, or a zip's CRC
+
+
+@dataclass(frozen=True)
+class Fetcher:
+    """Reads the files of a folder. It goes to workers, so it holds no listing."""
+
+    folder: Folder
+    fields: ClassVar[tuple[str, ...]] = File._fields[:2]  # those that `fetch` looks at
+    is_stream: ClassVar[bool] = False  # whether it must read from the start to reach any file
+
+    def fetch(self, files: Sequence[File]) -> Iterator[Fetched]:
+        """Yield each file's bytes, in order."""
+        if (root := self.folder.local_path()) is None:
+            return prefetched(lambda file: self.folder.read(file.name), files)
+        return self._fetch_local(root, files)
+
+    def _fetch_local(self, root: str, files: Sequence[File]) -> Iterator[Fetched]:
+        # With the size known, a bare descriptor takes half the system calls of `open`, which shows on tiny images.
+        for start in range(0, len(files), _OPEN_AHEAD_FILES):
+            some = files[start : start + _OPEN_AHEAD_FILES]
+            descriptors = [_open_ahead(f"{root}/{file.name}", file.size) for file in some]
+            try:
+                for file, descriptor in zip(some, descriptors, strict=True):
+                    try:
+                        data = b"" if descriptor is None else os.read(descriptor, file.size + 1)
+                    except OSError:
+                        data = b""
+                    yield data if len(data) == file.size else self._read_carefully(root, file)
+            finally:
+                for descriptor in descriptors:
+                    if descriptor is not None:
+                        os.close(descriptor)
+
+    def _read_carefully(self, root: str, file: File) -> Fetched:
+        """Read with retries, and explain a failure."""
+        path = f"{root}/{file.name}"
+        try:
+            return self.folder.read(file.name)
+        except ImgParquetError:
+            # A broken link was listed with its own size. Any other has lost its target since.
+            if os.path.islink(path) and os.lstat(path).st_size == file.size and not os.path.exists(path):
+                return ImageError(f"it is a broken symbolic link to {os.readlink(path)!r}")
+            raise
+
+
+@dataclass
+class Found:
+    """Everything that a source holds, images or not."""
+
+    fetcher: Fetcher
+    files: list[File]
+    ignored: int = 0  # listed, but left out of `files`
+    unreadable: dict[str, str] = field(default_factory=dict)  # reasons, by the names of some `files`
+    notes: list[str] = field(default_factory=list)
+
+
+def prefetched(read: Callable[[File], Fetched], files: Sequence[File]) -> Iterator[Fetched]:
+    """Yield `read(file)` in order, while threads run a bounded way ahead."""
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(_CONCURRENT_REQUESTS)
+    ahead: deque[tuple[Future[Fetched], int]] = deque()
+    held = 0
+    try:
+        for file in files:
+            while ahead and (len(ahead) >= _PREFETCH_FILES or held + file.size > _PREFETCH_BYTES):
+                future, size = ahead.popleft()
+                held -= size
+                yield future.result()
+            ahead.append((pool.submit(read, file), file.size))
+            held += file.size
+        while ahead:
+            yield ahead.popleft()[0].result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _open_ahead(path: str, size: int) -> int | None:
+    """Open a file and have the disk start on it: a first build would otherwise wait for each in turn."""
+    if not size:
+        return None  # opening a pipe would wait for ever
+    descriptor = None
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        if sys.platform == "linux":
+            os.posix_fadvise(descriptor, 0, min(size, _OPEN_AHEAD_BYTES), os.POSIX_FADV_WILLNEED)
+    return descriptor
+
+
+def to_bytes(name: str) -> bytes:
+    return name.encode("utf-8", "surrogateescape")
+
+
+def to_name(data: bytes) -> str:
+    return data.decode("utf-8", "surrogateescape")
+
+
+def path_of(name: str) -> str:
+    r"""Return a name as text that Parquet can hold: a byte that is not UTF-8 is spelled like \xe9."""
+    return name if name.isascii() else to_bytes(name).decode("utf-8", "backslashreplace")

@@ -1,0 +1,215 @@
+"""Finding the files that a folder, a glob, a list or an archive holds."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from itertools import takewhile
+from typing import NamedTuple
+
+from imgparquet._fs.folder import Entry, Folder, open_folder
+from imgparquet._images.options import IMAGE_EXTENSIONS
+from imgparquet._sources.files import Fetcher, File, Found
+from imgparquet.errors import NotFoundError, OptionError, SourceError
+
+_WILDCARD = re.compile(r"[*?[]")
+# Where operating systems and file servers keep thumbnails, snapshots and deleted files.
+_SYSTEM_FOLDERS = frozenset(
+    {
+        *("__macosx", "network trash folder", "temporary items", "lost+found"),
+        *("$recycle.bin", "system volume information", "_vti_cnf", "~snapshot", "~snapshtable"),
+        *("@eadir", "@tmp", "@sharebin", "@sharesnap", "#recycle", "#snapshot"),
+        *("@recycle", "@recently-snapshot", "@__thumb", "@transcode"),
+    }
+)
+
+
+class Root(NamedTuple):
+    given: str  # which, for an archive, may name a folder inside it
+    folder: Folder  # resolved at once, since the working directory may change before the build
+
+
+def find_files(
+    places: Folder | Sequence[Folder], *, root: Root | None = None, class_folders: bool = False
+) -> Found:
+    """List a source once, naming its files relative to `root`.
+
+    With `class_folders`, a root that has to be guessed is the one whose folders look like classes.
+    """
+    for place in [places] if isinstance(places, Folder) else places:
+        _refuse_signed_image(place)
+    if not isinstance(places, Folder):
+        base, found = _find_listed(places, class_folders)
+    elif (entry := places.stat()) is None:
+        base, found = _find_matches(places)
+    elif entry.is_folder:
+        base, found = places, Found(Fetcher(places), _files(places.walk()))
+    elif has_image_extension(places.url):
+        base, found = _find_listed([places], class_folders)
+    else:
+        from imgparquet._sources.archives import list_archive
+
+        return _enter_archive(list_archive(places, entry.size), root, class_folders)
+    return found if root is None else _move_root(found, base, root.folder)
+
+
+def has_image_extension(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in IMAGE_EXTENSIONS
+
+
+def is_image(name: str) -> bool:
+    return has_image_extension(name) and not is_hidden(name)
+
+
+def is_hidden(name: str) -> bool:
+    """Whether this, or a folder above it, starts with a dot or belongs to the system."""
+    return "/." in "/" + name or not _SYSTEM_FOLDERS.isdisjoint(name.lower().split("/"))
+
+
+def shared_folders(names: Sequence[str]) -> list[str]:
+    """Return the leading folders that all names have."""
+    first, last = (pick(names).split("/")[:-1] for pick in (min, max)) if names else ([], [])
+    return [ours for ours, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))]
+
+
+def _files(entries: Iterable[Entry]) -> list[File]:
+    return [File(entry.name, entry.size, 0, 0, 0, int(entry.modified * 1e6)) for entry in entries]
+
+
+def _find_listed(places: Sequence[Folder], class_folders: bool) -> tuple[Folder, Found]:
+    if len({place.protocol for place in places}) > 1:
+        raise OptionError(
+            "The listed files are on different filesystems. Append each to the dataset in turn."
+        )
+    _refuse_inner_path(places[0])
+    urls = list(dict.fromkeys(place.url for place in places))
+    folders = shared_folders(urls)
+    # Files that share one folder are one class, unless that folder is the top of the filesystem.
+    if class_folders and all(url.count("/") == len(folders) and has_image_extension(url) for url in urls):
+        folders = folders[:-1] if len(folders) > 1 and folders[-1] else folders
+    prefix = "/".join(folders) + "/"
+    base = open_folder(prefix, places[0].options)
+
+    def look_at(url: str) -> list[Entry]:
+        name = url.removeprefix(prefix)
+        entry = base.stat(name)
+        if entry is None:
+            raise NotFoundError(f"The listed file {base.url_of(name)!r} does not exist. Check the list.")
+        return list(_expand(base, entry))
+
+    entries = {entry.name: entry for entries in base.each(look_at, urls) for entry in entries}
+    return base, Found(Fetcher(base), _files(entries.values()), ignored=len(places) - len(urls))
+
+
+def _find_matches(pattern: Folder) -> tuple[Folder, Found]:
+    parts = pattern.url.split("/")
+    first = next((index for index, part in enumerate(parts) if _WILDCARD.search(part)), None)
+    if first is None:
+        raise NotFoundError(f"The source {pattern.url_of()!r} does not exist. Check the path.")
+    _refuse_inner_path(pattern)
+    base = open_folder("/".join(parts[:first]) + "/", pattern.options)
+    # A folder that really has brackets in its name is that folder.
+    while first < len(parts) - 1 and "*" not in parts[first] and base.stat(parts[first]):
+        base = base.child(parts[first])
+        first += 1
+    entries = list(_matches(base, parts[first:]))
+    if not entries:
+        raise NotFoundError(f"No file is at, or matches, {pattern.url_of()!r}. Check the path.")
+    return base, Found(Fetcher(base), _files(entries))
+
+
+def _refuse_signed_image(place: Folder) -> None:
+    # The signature would be stored as part of the row's path.
+    address, mark, _ = place.url.partition("?")
+    if mark and place.protocol in ("http", "https") and has_image_extension(address):
+        raise OptionError(
+            f"The URL of {address.rpartition('/')[2]!r} has a query, as signed URLs do, and those are not read. "
+            "Give the bucket's own URL with storage_options, or download the images first."
+        )
+
+
+def _refuse_inner_path(place: Folder) -> None:
+    # Globs and lists are rooted by cutting the URL's end off, and here the path does not stand at the end.
+    if re.match(r"(zip|tar)://.*::", place.url):
+        raise OptionError(
+            f"A glob or a list cannot reach into a chained URL such as {place.url_of()!r}. "
+            "Give the archive itself as the source, with root= for a folder inside it."
+        )
+
+
+def _matches(base: Folder, parts: list[str]) -> Iterator[Entry]:
+    """Go down one level per part, so that only `**` lists a whole tree. A matching folder is taken whole."""
+    level = [Entry("", True, 0, 0)]
+    for depth, part in enumerate(parts):
+        folders = [entry for entry in level if entry.is_folder]
+        if part == "**":
+            from fsspec.utils import glob_translate
+
+            rest = re.compile(glob_translate("/".join(parts[depth:])))
+            for folder in folders:
+                yield from (_under(folder, e) for e in base.walk(folder.name) if rest.match(e.name))
+            return
+        if "**" in part:
+            raise OptionError(f"In a glob, ** must stand alone, as in 'photos/**/*.jpg'; found {part!r}.")
+        listed = zip(folders, base.each(lambda folder: base.entries(folder.name), folders), strict=True)
+        level = [
+            _under(folder, entry)
+            for folder, entries in listed
+            for entry in entries
+            if entry.name == part or fnmatchcase(entry.name, part)
+        ]
+    for entry in level:
+        yield from _expand(base, entry)
+
+
+def _expand(base: Folder, entry: Entry) -> Iterable[Entry]:
+    return (_under(entry, inner) for inner in base.walk(entry.name)) if entry.is_folder else (entry,)
+
+
+def _under(folder: Entry, entry: Entry) -> Entry:
+    return entry._replace(name=f"{folder.name}/{entry.name}") if folder.name else entry
+
+
+def _move_root(found: Found, base: Folder, root: Folder) -> Found:
+    old, new = (folder.url.removesuffix("/") + "/" for folder in (base, root))
+    for index, file in enumerate(found.files):
+        url = old + file.name
+        if not url.startswith(new):
+            raise OptionError(
+                f"{base.url_of(file.name)!r} is not under the root {root.url_of()!r}. "
+                "Give as root a folder that holds all the files."
+            )
+        found.files[index] = file._replace(name=url.removeprefix(new))
+    found.fetcher = Fetcher(root)
+    return found
+
+
+def _enter_archive(found: Found, root: Root | None, class_folders: bool) -> Found:
+    """Keep what lies under `root`, which is a folder inside the archive."""
+    archive = found.fetcher.folder
+    if root is None:
+        prefix = _wrapping(found.files) if class_folders else ""
+    else:
+        given = root.folder.url + "/"
+        inner = given.removeprefix(archive.url) if given.startswith(archive.url + "/") else root.given
+        prefix = "".join(f"{part}/" for part in inner.split("/") if part not in ("", "."))
+    if not prefix:
+        return found
+    inside = [f._replace(name=f.name.removeprefix(prefix)) for f in found.files if f.name.startswith(prefix)]
+    if not inside:
+        raise SourceError(
+            f"The archive {archive.url_of()!r} has no folder {prefix!r}. For an archive, root is a folder in it."
+        )
+    unreadable = {name.removeprefix(prefix): reason for name, reason in found.unreadable.items()}
+    ignored = found.ignored + len(found.files) - len(inside)
+    return replace(found, files=inside, ignored=ignored, unreadable=unreadable)
+
+
+def _wrapping(files: list[File]) -> str:
+    """Return the folders around the class folders, as `tar -c photos` leaves them."""
+    names = [file.name for file in files if is_image(file.name)]
+    folders = shared_folders(names)
+    # When most images lie directly in the last shared folder, that is the only class.
+    if 2 * sum(name.count("/") == len(folders) for name in names) > len(names):
+        folders = folders[:-1]
+    return "".join(f"{folder}/" for folder in folders)

@@ -1,0 +1,198 @@
+"""`labels=TABLE`: finding the key and label columns, and each image's row."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import replace
+from decimal import Decimal
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from imgparquet._build.listing import Hint
+from imgparquet._fs.folder import StorageOptions
+from imgparquet._sources.labels.classes import Pinned, composed
+from imgparquet._sources.labels.image_labels import Labels, labels_from_names
+from imgparquet._tables.cells import parse_numbers, slip_among_decimals, typed_cells
+from imgparquet._tables.keys import Clues, KeyIndex, check_guessed_key, key_text
+from imgparquet._tables.reading import check_table, read_table
+from imgparquet._tables.table import KEY_HEADERS, LABEL_HEADERS, Table, is_missing
+from imgparquet._text import some_of
+from imgparquet.errors import NotFoundError, OptionError, SourceError
+
+_SAMPLE_PATHS = 1000
+
+
+class LabelTable:
+    def __init__(
+        self, source: Any, key_column: str | None, label_column: str | None, storage_options: StorageOptions
+    ) -> None:
+        for option, name in (("key_column", key_column), ("label_column", label_column)):
+            if not isinstance(name, str | None):
+                raise OptionError(f"{option} must be a column's name, not {name!r}.")
+        self._source = check_table(source, 'labels, unless it is "folder",', storage_options)
+        self._key_column, self._label_column = key_column, label_column
+
+    def match(self, paths: Sequence[str], pinned: Pinned | None, *, taken: list[str]) -> Labels:
+        """Label the images. `taken` are the names that the table's other columns cannot keep."""
+        try:
+            table = read_table(self._source, Clues(self._key_column, self._label_column, paths))
+        except NotFoundError as error:
+            raise NotFoundError(f'{error} labels is "folder" or a table.') from None
+        label_column = self._label_column and table.column_for("label_column", self._label_column)
+        key_column = self._find_key_column(table, paths, label_column)
+        label_column = label_column or _find_label_column(table, key_column)
+
+        index = KeyIndex(table, key_column)
+        if self._key_column is None:
+            check_guessed_key(table, key_column, index, "Give key_column to say which names the images.")
+        keys = index.match_all(paths)
+        if not any(keys):
+            found = f"are like {some_of(index.row_of, 3)}" if index.row_of else "are blank"
+            raise SourceError(
+                f"No key in column {key_column!r} of {table.name} matches an image. The keys {found}, "
+                f"and the images are like {some_of(paths, 3)}. Check key_column and root."
+            )
+        values = {name: column for name, column in table.columns.items() if name != key_column}
+        index.check_repeats(replace(table, columns=values), keys)
+        # Only rows that have an image settle the types and classes, so that a line of totals does no harm.
+        labelled = [position for position, key in enumerate(keys) if key is not None]
+        rows = [index.row_of[key] for key in keys if key is not None]
+        labels = _read_labels(table, label_column, rows, [paths[n] for n in labelled], pinned)
+
+        labels.missing = {labelled[n]: reason for n, reason in labels.missing.items()}
+        labels.missing |= {
+            n: "the label table has no row for it" for n, key in enumerate(keys) if key is None
+        }
+        labels.notes += index.note_on_unused(keys, len(table.columns[key_column]))
+        place = np.zeros(len(paths), np.int64)
+        place[labelled] = np.arange(len(labelled))
+        labels.numbers["label"] = labels.numbers["label"][place]
+        if others := [name for name in table.columns if name not in (key_column, label_column)]:
+            labels.others = _other_columns(table, others, rows, taken)
+            labels.numbers["row"] = place
+        labels.notes += table.notes
+        return labels
+
+    def _find_key_column(self, table: Table, paths: Sequence[str], label_column: str | None) -> str:
+        if self._key_column is not None:
+            return table.column_for("key_column", self._key_column)
+        evident = [name for name in table.named(KEY_HEADERS) if name != label_column]
+        unlikely = {label_column, *table.named(LABEL_HEADERS), *evident}
+        others = [name for name in table.columns if name not in unlikely]
+        sample = paths[:: len(paths) // _SAMPLE_PATHS + 1]
+
+        @cache
+        def matches(name: str) -> int:
+            try:
+                return len(set(map(KeyIndex(table, name).find, sample)) - {None})
+            except SourceError:
+                return 0
+
+        if len(evident) == 1 and (len(others) < 2 or matches(evident[0])):
+            return evident[0]
+        best = max([*evident, *others], key=matches, default=None)
+        rivals = [name for name in others if best in others and matches(name) == matches(best)]
+        if best is None or (len(rivals) > 1 and (matches(best) or len(table.columns) > 2)):
+            raise SourceError(
+                f"It is not evident which column of {table.name} names the images, such as {paths[0]!r}. "
+                f"Give key_column as one of {some_of(table.columns, 20)}."
+            )
+        return best
+
+
+def _find_label_column(table: Table, key_column: str) -> str:
+    others = [name for name in table.columns if name != key_column]
+    for candidates in (table.named(["label"]), table.named(LABEL_HEADERS), others):
+        if len(names := [name for name in candidates if name != key_column]) == 1:
+            return names[0]
+    if not others:
+        raise SourceError(
+            f"{table.name} has only the column {key_column!r}. Add a column of labels. To keep just the images "
+            'that it lists, use labels="folder" and join(table, on="path", missing="drop").'
+        )
+    raise SourceError(
+        f"It is not evident which column of {table.name} holds the labels. "
+        f"Give label_column as one of {some_of(others, 20)}, or add them all with join(table, on='path')."
+    )
+
+
+def _read_labels(
+    table: Table, column: str, rows: list[int], paths: list[str], pinned: Pinned | None
+) -> Labels:
+    """Return labels for the images that have these rows."""
+    cells = [table.columns[column][row] for row in rows]
+    for row, cell in zip(rows, cells, strict=True):
+        if isinstance(cell, list | tuple | dict | np.ndarray):
+            raise SourceError(
+                f"{table.where(row)}: the label holds several values. "
+                "Add such a column with join(table, on='path')."
+            )
+    values = [None if is_missing(cell) else cell for cell in cells]
+    if classes := table.hints.get(column, Hint()).classes:  # a dataset's numbers stand for its names
+        pinned, name_of = pinned or [dict(enumerate(classes))], dict(enumerate(classes))
+        values = [None if value is None else name_of.get(value, value) for value in values]
+    elif pinned is None and any(isinstance(value, str) for value in values):
+        values = _as_numbers(table, column, rows) or values
+    present = [value for value in values if value is not None]
+    if not present:
+        raise SourceError(
+            f"The column {column!r} of {table.name} is blank for every image. Check label_column."
+        )
+    has_floats = any(issubclass(kind, float | np.floating | Decimal) for kind in set(map(type, present)))
+    if pinned is None and has_floats and not any(isinstance(value, str) for value in present):
+        labels = Labels({"label": np.array([0.0 if value is None else float(value) for value in values])})
+    else:
+        names = [None if v is None else v.strip() if isinstance(v, str) else key_text(v) for v in values]
+        labels = labels_from_names(paths, names, pinned)
+        labels.notes += _note_on_lookalikes(set(filter(None, names)), table) if pinned is None else []
+    for position, (cell, value) in enumerate(zip(cells, values, strict=True)):
+        if value is None:
+            labels.missing[position] = (
+                f"its label is {'blank' if is_missing(cell) else repr(cell)} in the table"
+            )
+    return labels
+
+
+def _as_numbers(table: Table, column: str, rows: list[int]) -> list[Any] | None:
+    """Return the labels as numbers, if that is what their text says."""
+    if table.delimiter is None:
+        texts = ["" if is_missing(cell) else str(cell).strip() for cell in table.columns[column]]
+        table = replace(table, columns={column: texts})
+    cells = table.columns[column]
+    if (numbers := parse_numbers(table, column, rows)) is not None:
+        return [numbers.get(cells[row]) for row in rows]
+    # One slip among measurements would otherwise make a class of each of them.
+    if (row := slip_among_decimals(table, column, rows)) is not None:
+        raise SourceError(
+            f"{table.where(row)}: the label {cells[row]!r} is not a number written like the others. "
+            "Correct it, or give classes if the labels are names."
+        )
+    return None
+
+
+def _note_on_lookalikes(names: set[str], table: Table) -> list[str]:
+    spellings: dict[str, list[str]] = {}
+    for name in sorted(set(map(composed, names))):
+        bare = unicodedata.normalize("NFKC", name).casefold().rstrip(".,;\0")
+        spellings.setdefault(" ".join(bare.replace("_", " ").split()), []).append(name)
+    alike = [name for group in spellings.values() if len(group) > 1 for name in group]
+    note = f"Labels in {table.name} that look alike are different classes: {some_of(alike, 6)}."
+    return [note] if alike else []
+
+
+def _other_columns(table: Table, names: list[str], rows: list[int], taken: list[str]) -> Table:
+    others = Table(table.name, {})
+    for name in names:
+        kept = name
+        # Spark and DuckDB take Path and path for one name.
+        while kept.casefold() in taken or (kept != name and kept in table.columns):
+            kept = f"table_{kept}"
+        if kept != name:
+            table.notes.append(
+                f"The column {name!r} of {table.name} is stored as {kept!r}, since its name is taken."
+            )
+        others.columns[kept] = typed_cells(table, name, rows)
+        if name in table.hints:
+            others.hints[kept] = table.hints[name]
+    return others

@@ -1,0 +1,192 @@
+"""Large input files, plain or compressed, handed to tasks in pieces.
+
+A task fetches the pieces of a plain file itself. A compressed file can only be read from its start,
+so it is unpacked once, into a temporary file, and its pieces travel with their slice.
+"""
+
+import bz2
+import gzip
+import io
+import lzma
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from tempfile import TemporaryFile, gettempdir
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from imgparquet._build.listing import Request
+from imgparquet._fs.folder import Entry, Folder
+from imgparquet._fs.retry import storage_error
+from imgparquet.errors import ImgParquetError, NotFoundError, SourceError
+
+_CHUNK_BYTES = 2**20
+_REQUEST_BYTES = 8 * 2**20
+# A slice that travels is held in memory. Only `num_files` makes larger ones.
+_MAX_TRAVELLING_BYTES = 300 * 2**20
+_WORTH_PROCESSES_SECONDS = 2
+_UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+
+
+class Piece(NamedTuple):
+    file: int  # its place among the inputs
+    start: int  # offsets count uncompressed bytes
+    end: int
+    first: int  # the number of its first row or line
+
+
+Contents = Iterator[tuple[Piece, bytes]]
+
+
+def entry_of(place: Folder) -> Entry:
+    entry = place.stat()
+    if entry is None:
+        raise NotFoundError(f"{place.url_of()!r} does not exist. Check the path.")
+    return entry
+
+
+def copying_seconds(rows: int, size: int) -> float:
+    """Estimate the CPU time of writing rows that need no decoding."""
+    return rows * 3e-6 + size * 2e-9
+
+
+def suits_threads(request: Request, seconds: float) -> bool:
+    return seconds < _WORTH_PROCESSES_SECONDS and not request.has_functions
+
+
+class InputFiles:
+    """The listing's side: it reads files in order, then packs slices."""
+
+    def __init__(self, files: Sequence[tuple[Folder, Entry]]) -> None:
+        self.places = [place for place, _ in files]
+        self.sizes = [entry.size for _, entry in files]
+        self.identity = [(place.url_of(), entry.size, entry.modified) for place, entry in files]
+        self._scratch: IO[bytes] | None = None
+        self._scratch_start: dict[int, int] = {}
+
+    def chunks(self, file: int) -> Iterator[bytes]:
+        """Yield a file's uncompressed bytes. Finish with one file before starting the next."""
+        stream: IO[bytes]
+        stream = buffered = io.BufferedReader(_Ranges(self.places[file], self.sizes[file]), _REQUEST_BYTES)
+        head = buffered.peek()
+        unpack = next((unpack for magic, unpack in _UNPACKERS.items() if head.startswith(magic)), None)
+        if unpack:
+            stream = unpack(buffered)
+        offset = 0
+        with stream:
+            while chunk := self._next_chunk(file, stream, offset):
+                if unpack:
+                    self._keep(file, chunk)
+                offset += len(chunk)
+                yield chunk
+
+    def is_compressed(self, file: int) -> bool:
+        return file in self._scratch_start
+
+    def read(self, piece: Piece) -> bytes:
+        if self._scratch is None or not self.is_compressed(piece.file):
+            return _fetch(self.places[piece.file], piece.start, piece.end)
+        self._scratch.seek(self._scratch_start[piece.file] + piece.start)
+        return self._scratch.read(piece.end - piece.start)
+
+    def needed_by_workers(self) -> list[Folder]:
+        return [place for file, place in enumerate(self.places) if not self.is_compressed(file)][:1]
+
+    def pack(self, slices: list[list[Piece]], request: Request) -> Iterable[Any]:
+        """Return a listing's slices, which `contents` opens."""
+        if self._scratch is None:
+            return slices
+        largest = max(sum(p.end - p.start for p in part if self.is_compressed(p.file)) for part in slices)
+        if request.num_slices and largest > _MAX_TRAVELLING_BYTES:
+            # An iterator is read in this process, where the unpacked file is.
+            return (((piece, self.read(piece)) for piece in part) for part in slices)
+        return _Tables(self, slices)
+
+    def _next_chunk(self, file: int, stream: IO[bytes], offset: int) -> bytes:
+        try:
+            return stream.read(_CHUNK_BYTES)
+        except ImgParquetError:
+            raise
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise SourceError(
+                f"{self.places[file].url_of()!r} is damaged or cut short: unpacking it failed after "
+                f"offset {offset:,} ({error}). Download or compress it again."
+            ) from None
+
+    def _keep(self, file: int, chunk: bytes) -> None:
+        try:
+            if self._scratch is None:
+                self._scratch = TemporaryFile(prefix="imgparquet-")  # noqa: SIM115
+                weakref.finalize(self, self._scratch.close)
+            self._scratch_start.setdefault(file, self._scratch.seek(0, io.SEEK_END))
+            self._scratch.write(chunk)
+            self._scratch.flush()
+        except OSError as error:
+            raise storage_error("unpack an input into", gettempdir(), error) from error
+
+
+def contents(places: Sequence[Folder], part: Any) -> Contents:
+    """Yield each piece of a packed slice with its bytes."""
+    if isinstance(part, Iterator):
+        yield from part
+    elif isinstance(part, pa.Table):
+        cells = (cell.as_py() for cell in part["data"])
+        pieces = np.frombuffer(next(cells), "<i8").reshape(-1, len(Piece._fields)).tolist()
+        for piece, data in zip(map(Piece._make, pieces), cells, strict=True):
+            yield piece, data or _fetch(places[piece.file], piece.start, piece.end)
+    else:
+        yield from ((piece, _fetch(places[piece.file], piece.start, piece.end)) for piece in part)
+
+
+@dataclass(frozen=True)
+class _Tables:
+    """Slices as tables, made one at a time: a cell that lists the pieces, then a cell for each."""
+
+    inputs: InputFiles
+    slices: list[list[Piece]]
+
+    def __iter__(self) -> Iterator[pa.Table]:
+        for part in self.slices:
+            cells = [np.array(part, "<i8").tobytes()]
+            cells += [self.inputs.read(p) if self.inputs.is_compressed(p.file) else b"" for p in part]
+            yield pa.Table.from_arrays([pa.chunked_array(list(map(_one_cell, cells)))], ["data"])
+
+
+def _one_cell(data: bytes) -> pa.Array:
+    # `pa.array` would copy the bytes, and import pandas.
+    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
+    return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])
+
+
+class _Ranges(io.RawIOBase):
+    """A file read by range requests, which are retried, unlike the reads of an open file."""
+
+    def __init__(self, place: Folder, size: int) -> None:
+        self._place, self._size, self._offset = place, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = min(len(buffer), self._size - self._offset)
+        if count:
+            buffer[:count] = _fetch(self._place, self._offset, self._offset + count)
+            self._offset += count
+        return count
+
+
+def _fetch(place: Folder, start: int, end: int) -> bytes:
+    data = place.read("", start, end)
+    if len(data) != end - start:
+        raise SourceError(
+            f"{place.url_of()!r} gave {len(data):,} bytes at offset {start:,}, not {end - start:,}. "
+            "It changed while it was read, or its server cannot send ranges. Build from a copy."
+        )
+    return data

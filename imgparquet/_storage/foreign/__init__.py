@@ -1,5 +1,0 @@
-"""Datasets that other tools wrote: Petastorm, Spark, Hugging Face, and plain Parquet."""
-
-from imgparquet._storage.foreign.opening import foreign_snapshot
-
-__all__ = ["foreign_snapshot"]

@@ -1,0 +1,197 @@
+"""Which rows of a table a path or another value stands for."""
+
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from imgparquet._sources.finding import has_image_extension
+from imgparquet._sources.labels.classes import composed
+from imgparquet._tables.table import KEY_HEADERS, LABEL_HEADERS, Table, is_missing, plain
+from imgparquet._text import counted, some_of
+from imgparquet.errors import SourceError
+
+_MAX_DEPTH = 32
+_MAX_DIGITS = 20
+_SAMPLE_ROWS = 1000
+
+
+class Clues:
+    """What is known before a table is read: the columns that the user named, and perhaps the images."""
+
+    def __init__(self, key: str | None, label: str | None = None, paths: Sequence[str] = ()) -> None:
+        self._wanted = {plain(name) for name in (key, label) if name}
+        self.key_headers = {*KEY_HEADERS, plain(key or "path")}
+        self._headers = {*self.key_headers, *LABEL_HEADERS, *self._wanted}
+        self.paths = paths
+        self.counts_columns = any(re.fullmatch(r"column\d+", name) for name in self._wanted)
+
+    def headers(self, cells: Iterable[str]) -> int:
+        return sum(plain(cell) in self._headers for cell in cells)
+
+    def wants(self, cells: Iterable[str]) -> bool:
+        return not self._wanted.isdisjoint(map(plain, cells))
+
+    def is_key(self, cell: str) -> bool:
+        return has_image_extension(cell) or key_text(cell).rpartition("/")[2] in self._stems
+
+    @cached_property
+    def spaced_keys(self) -> set[str]:
+        """The ways to name an image that hold a space."""
+        ends = (end for path in self.paths if " " in path for end in _ends(f"//{key_text(path)}"))
+        return {key for end in ends for key in (end, end.rpartition(".")[0]) if " " in key}
+
+    @cached_property
+    def _stems(self) -> set[str]:
+        return {composed(path[path.rfind("/") + 1 : path.rfind(".")]) for path in self.paths}
+
+
+class KeyIndex:
+    """The keys of one column, as text."""
+
+    def __init__(self, table: Table, column: str) -> None:
+        self._table = Table(table.name, {}, table.lines)  # for messages, without the cells
+        self.row_of: dict[str, int] = {}
+        self.repeats: dict[str, list[int]] = {}  # all the rows of each key that has several
+        cells = table.columns[column]
+        if not isinstance(cells, list | np.ndarray):
+            raise SourceError(f"The column {column!r} of {table.name} holds arrays, so it cannot be the key.")
+        kinds = set(map(type, cells))
+        self._has_numbers = table.is_workbook or any(issubclass(k, int | float | np.number) for k in kinds)
+        for row, cell in enumerate(cells):
+            if not is_missing(cell) and (first := self.row_of.setdefault(key := key_text(cell), row)) != row:
+                self.repeats.setdefault(key, [first]).append(row)
+
+    def rows(self, key: str) -> list[int]:
+        return self.repeats.get(key) or [self.row_of[key]]
+
+    def find(self, value: Any) -> str | None:
+        """Return the key that a value matches. An image's path may also match by its end, or its stem."""
+        if is_missing(value):
+            return None
+        text = key_text(value)
+        if text in self.row_of:
+            return text
+        if isinstance(value, int | np.integer):
+            return self._only(text, self._keys_by_number.get(text, ()))
+        if has_image_extension(text):
+            stem = text.rpartition(".")[0]
+            if (key := self._find_path(text) or self._find_path(stem)) is not None:
+                return key
+            text = stem.rpartition("/")[2]
+        # A column of numbers cannot have kept leading zeros.
+        number = _as_number(text) if self._has_numbers else None
+        return number if number in self.row_of else None
+
+    def match_all(self, paths: Sequence[str]) -> list[str | None]:
+        """Return each image's key. Two images may not share one, unless it is the whole path of either."""
+        keys = [self.find(path) for path in paths]
+        is_exact = [key == key_text(path) for key, path in zip(keys, paths, strict=True)]
+        exact = set(compress(keys, is_exact))
+        owner: dict[str, str] = {}
+        for position, (key, path) in enumerate(zip(keys, paths, strict=True)):
+            if key in exact:
+                keys[position] = key if is_exact[position] else None
+            elif key is not None and owner.setdefault(key, path) != path:
+                raise SourceError(
+                    f"{self._table.where(self.row_of[key])}: the key {key!r} fits both {owner[key]!r} and "
+                    f"{path!r}. Write the keys as relative paths, with their extensions."
+                )
+        return keys
+
+    def check_repeats(self, values: Table, keys: Iterable[str | None]) -> None:
+        """Refuse any of these keys that has several rows, unless they hold the same values."""
+        for key in keys:
+            rows = self.repeats.get(key or "", [])
+            if different := [row for row in rows[1:] if not values.rows_agree(rows[0], row)]:
+                raise SourceError(
+                    f"{self._table.where(rows[0], different[0])}: the key {key!r} has rows that differ. "
+                    "Keep one, or gather them with join(table, on=..., many=True)."
+                )
+
+    def note_on_unused(self, keys: Sequence[str | None], total_rows: int) -> list[str]:
+        used = set(keys) - {None}
+        unused = total_rows - sum(len(self.rows(key)) for key in used if key is not None)
+        examples = some_of(key for key in self.row_of if key not in used) or "their keys are blank"
+        note = f"No image was found for {counted(unused, 'row')} of {self._table.name}: {examples}."
+        return [note] if unused else []
+
+    def _find_path(self, path: str) -> str | None:
+        if path in self.row_of:
+            return path
+        if longer := self._keys_by_end.get(path):
+            return self._only(path, longer)
+        for end in _ends(path):
+            if end in self.row_of:
+                return end
+        return None
+
+    def _only(self, value: str, keys: Sequence[str]) -> str | None:
+        if len(keys) > 1:
+            raise SourceError(
+                f"{self._table.where(*(self.row_of[key] for key in keys[:2]))}: both {keys[0]!r} and "
+                f"{keys[1]!r} fit {value!r}. Remove one, or set root so that paths are written like the keys."
+            )
+        return keys[0] if keys else None
+
+    @cached_property
+    def _keys_by_end(self) -> dict[str, list[str]]:
+        """Keys may start above the root, as in C:/data/cat/1.jpg."""
+        keys: dict[str, list[str]] = {}
+        for key in self.row_of:
+            for end in _ends(key):
+                keys.setdefault(end, []).append(key)
+        return keys
+
+    @cached_property
+    def _keys_by_number(self) -> dict[str | None, list[str]]:
+        keys: dict[str | None, list[str]] = {}
+        for key in self.row_of:
+            keys.setdefault(_as_number(key), []).append(key)
+        return keys
+
+
+def file_name_columns(table: Table) -> list[str]:
+    """Return the columns that start with an image's file name."""
+    firsts = {name: cells[0] for name, cells in table.columns.items() if isinstance(cells, list | np.ndarray)}
+    return [name for name, cell in firsts.items() if isinstance(cell, str) and has_image_extension(cell)]
+
+
+def check_guessed_key(table: Table, column: str, index: KeyIndex, advice: str) -> None:
+    """An `id` that only counts rows fits numbered images by chance. A column of file names gives it away."""
+    rivals = file_name_columns(table)
+    for rival in rivals if column not in rivals else ():
+        for row, cell in enumerate(table.columns[rival][:_SAMPLE_ROWS]):
+            key = None
+            with suppress(SourceError):  # a bare name may fit several longer keys, and then says nothing
+                key = index.find(cell)
+            if key is not None and row not in index.rows(key):
+                raise SourceError(
+                    f"{table.where(row, index.row_of[key])}: {cell!r} has one row by the column {rival!r}, "
+                    f"and another by {column!r}. {advice}"
+                )
+
+
+def key_text(value: Any) -> str:
+    if not isinstance(value, str):
+        # A blank cell makes pandas turn a column of integers into floats.
+        is_whole = isinstance(value, float | np.floating) and float(value).is_integer()
+        value = value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+        value = str(int(value) if is_whole else value)
+    return composed(value.strip().replace("\\", "/").removeprefix("./"))
+
+
+def _ends(path: str) -> list[str]:
+    """Return b/c.jpg and c.jpg for a/b/c.jpg."""
+    ends: list[str] = []
+    while "/" in path and len(ends) < _MAX_DEPTH:
+        ends.append(path := path.partition("/")[2])
+    return ends
+
+
+def _as_number(text: str) -> str | None:
+    return str(int(text)) if text.isdecimal() and len(text) <= _MAX_DIGITS else None
