@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 
 from imgparquet._build.resume import committed_snapshot
 from imgparquet._build.task import build_is_gone
-from imgparquet._format.workspace import Build
+from imgparquet._format.workspace import Workspace
 from imgparquet._format.commit import START_AFRESH
 from imgparquet._format.snapshot import METADATA, Snapshot
 from imgparquet.errors import ConflictError, ImgParquetError, NotFoundError, SchemaError, UserFunctionError
@@ -15,7 +15,7 @@ _HOW_TO_RESUME = "Finished work is kept. To continue, run the same build with re
 
 @contextmanager
 def while_staging(
-    build: Build, base: Snapshot | None, *, resuming: bool, folder_is_new: bool
+    build: Workspace, base: Snapshot | None, *, resuming: bool, folder_is_new: bool
 ) -> Iterator[None]:
     try:
         yield

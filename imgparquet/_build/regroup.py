@@ -23,7 +23,7 @@ from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.encoding import arrow_field, encode_column
 from imgparquet._schema.revision import revised
 from imgparquet._schema.unischema import Unischema, UnischemaField
-from imgparquet._format.workspace import Build
+from imgparquet._format.workspace import Workspace
 from imgparquet._format.commit import not_whole
 from imgparquet._format.footer import UNISCHEMA_KEY
 from imgparquet._fs.ranges import open_parquet
@@ -53,7 +53,7 @@ class Rewrite(NamedTuple):
 
 @dataclass(frozen=True)
 class RegroupJob:
-    build: Build
+    build: Workspace
     schema: Unischema
     layout: Layout
 
@@ -135,7 +135,7 @@ def check_partition_count(job: Job, count: int) -> None:
 
 
 @contextmanager
-def _reading_staged(build: Build, path: str) -> Iterator[None]:
+def _reading_staged(build: Workspace, path: str) -> Iterator[None]:
     try:
         yield
     except (ImgParquetError, MemoryError):

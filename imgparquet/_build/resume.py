@@ -9,7 +9,7 @@ from imgparquet._build.fingerprint import digest
 from imgparquet._build.listing import Listing
 from imgparquet._build.options import WriteOptions
 from imgparquet._build.steps import Step
-from imgparquet._format.workspace import Build, builds_in, is_settled
+from imgparquet._format.workspace import Workspace, workspaces_in, is_settled
 from imgparquet._format.commit import snapshots_after, tidy_up
 from imgparquet._fs.folder import Folder
 from imgparquet._format.snapshot import BuildRecord, Snapshot, read_snapshot
@@ -35,7 +35,7 @@ class Fingerprint:
 
 
 class Unfinished(NamedTuple):
-    build: Build
+    build: Workspace
     base: Snapshot | None
 
 
@@ -90,7 +90,7 @@ def find_earlier(folder: Folder, latest: Snapshot | None, fingerprint: Fingerpri
     unfinished: list[tuple[Unfinished, dict[str, Any]]] = []
     similar: list[dict[str, Any]] = []
     others: list[dict[str, Any]] = []
-    for build in builds_in(folder):
+    for build in workspaces_in(folder):
         plan, settled = build.read_plan(), is_settled(build.id, latest)
         if plan is None:
             if settled:
@@ -152,17 +152,17 @@ def find_earlier(folder: Folder, latest: Snapshot | None, fingerprint: Fingerpri
     return Earlier(lookalikes=lookalikes)
 
 
-def committed_snapshot(build: Build, base: Snapshot | None) -> Snapshot | None:
+def committed_snapshot(build: Workspace, base: Snapshot | None) -> Snapshot | None:
     return next(
         (snapshot for snapshot in snapshots_after(build.folder, base) if snapshot.id == build.id), None
     )
 
 
-def _base_of(build: Build, plan: dict[str, Any]) -> Snapshot | None:
+def _base_of(build: Workspace, plan: dict[str, Any]) -> Snapshot | None:
     return read_snapshot(build.folder, plan["base"]) if plan.get("base") else None
 
 
-def _holds_work(build: Build, plan: dict[str, Any], records: Sequence[BuildRecord]) -> bool:
+def _holds_work(build: Workspace, plan: dict[str, Any], records: Sequence[BuildRecord]) -> bool:
     """Whether starting afresh could waste anything: not if the build found no rows, or was done again."""
     main = digest(plan.get("fingerprint"))
     if repeats := [record for record in records if record.fingerprint.startswith(main)]:

@@ -13,7 +13,7 @@ from imgparquet._dask.runner import Runner, is_process_local
 from imgparquet._build.tally import Tally, inputs_of
 from imgparquet._build.task import Job, Receipt, SpooledSlice, write_slice
 from imgparquet._schema.unischema import Unischema
-from imgparquet._format.workspace import Build
+from imgparquet._format.workspace import Workspace
 from imgparquet._format.snapshot import DataFile
 
 _SPOOLED_AT_ONCE_BYTES = 32 * 2**20
@@ -70,11 +70,11 @@ def progress_bar(progress: bool | None, title: str, unit: str, *, total: int | N
     return tqdm(desc=title, unit=f" {unit}", total=total, disable=disable, smoothing=0, dynamic_ncols=True)
 
 
-def _receipts(build: Build, stage: str) -> dict[int, Receipt]:
+def _receipts(build: Workspace, stage: str) -> dict[int, Receipt]:
     return {index: Receipt.from_json(stored) for index, stored in build.receipts(stage).items()}
 
 
-def _spool(build: Build, slices: Iterable[tuple[int, Any]]) -> dict[int, Any]:
+def _spool(build: Workspace, slices: Iterable[tuple[int, Any]]) -> dict[int, Any]:
     """Move tables to storage, so that neither the task graph nor the scheduler holds them."""
 
     def spool_one(numbered: tuple[int, Any]) -> tuple[int, Any]:

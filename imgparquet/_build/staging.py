@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from imgparquet._schema.unischema import Unischema
-from imgparquet._format.workspace import Build, new_id
+from imgparquet._format.workspace import Workspace, new_id
 from imgparquet._format.parquet_writer import DataFileWriter
 from imgparquet._format.snapshot import DataFile
 
@@ -32,7 +32,7 @@ class StagedFile(NamedTuple):
 class FileStager:
     """Writes one staged file at a time. A row group holds one key; a file may hold many, until regrouped."""
 
-    def __init__(self, build: Build, layout: Layout) -> None:
+    def __init__(self, build: Workspace, layout: Layout) -> None:
         self._build = build
         self._layout = layout
         self._writer: DataFileWriter | None = None

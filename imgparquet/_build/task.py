@@ -19,7 +19,7 @@ from imgparquet._schema.encoding import arrow_field, encode_column
 from imgparquet._schema.original import remembered_bytes
 from imgparquet._schema.unischema import Unischema
 from imgparquet._schema.values import with_masked_as_none
-from imgparquet._format.workspace import Build
+from imgparquet._format.workspace import Workspace
 from imgparquet._format.partitions import MAX_FOLDER_BYTES, folder_name
 from imgparquet._format.snapshot import DataFile
 from imgparquet._text import printable, some_of
@@ -34,7 +34,7 @@ _CHUNK_BYTES = 4 * 2**20
 class Job:
     """What all tasks of a build share."""
 
-    build: Build
+    build: Workspace
     pipeline: Pipeline
     blueprint: Blueprint
     layout: Layout
@@ -107,14 +107,14 @@ def write_slice(job: Job, index: int, input_slice: Any) -> Receipt:
     return hand_in(job.build, f"write-{index}", receipt)
 
 
-def hand_in(build: Build, task: str, receipt: Receipt) -> Receipt:
+def hand_in(build: Workspace, task: str, receipt: Receipt) -> Receipt:
     if build.plan_file.stat() is None:
         build.remove()
         raise build_is_gone(build)
     return Receipt.from_json(build.leave_receipt(task, receipt.to_json()))
 
 
-def build_is_gone(build: Build) -> ConflictError:
+def build_is_gone(build: Workspace) -> ConflictError:
     return ConflictError(
         f"The unfinished build in {build.folder.url_of()!r} has gone: a vacuum or another process deleted it, "
         "or the workers see different storage. Run the build again."

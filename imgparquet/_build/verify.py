@@ -10,7 +10,7 @@ from imgparquet._dask.runner import Runner
 from imgparquet._build.stages import progress_bar
 from imgparquet._build.task import Receipt
 from imgparquet._format.agreement import SnapshotMismatchError, check_agreement
-from imgparquet._format.workspace import Build, builds_in
+from imgparquet._format.workspace import Workspace, workspaces_in
 from imgparquet._format.commit import START_AFRESH, not_whole
 from imgparquet._format.deletion import PART, own_entries
 from imgparquet._fs.folder import Folder
@@ -47,7 +47,7 @@ def find_damage(folder: Folder, snapshot: Snapshot, runner: Runner) -> list[tupl
     return sorted(problems)
 
 
-def forget_damaged_work(build: Build, runner: Runner) -> None:
+def forget_damaged_work(build: Workspace, runner: Runner) -> None:
     """Drop the receipts of the tasks whose files are not as they wrote them, so that those run again."""
     written = {
         f"{stage}-{index}": [staged.file for staged, _ in Receipt.from_json(stored).files]
@@ -78,7 +78,7 @@ def _unlisted(folder: Folder) -> list[tuple[str, str]]:
     """Return the data files that the newest snapshot does not account for."""
     # In this order, a build that runs meanwhile is found either unfinished or committed.
     parts = [match for entry in own_entries(folder) if (match := PART.fullmatch(entry.name))]
-    unfinished = {build.id for build in builds_in(folder)}
+    unfinished = {build.id for build in workspaces_in(folder)}
     latest = latest_snapshot(folder)
     assert latest is not None
     listed, excused = {file.path for file in latest.files}, unfinished | set(latest.abandoned)
@@ -91,7 +91,7 @@ def _unlisted(folder: Folder) -> list[tuple[str, str]]:
     ]
 
 
-def _checksums(build: Build, paths: list[str], runner: Runner) -> dict[str, str | None]:
+def _checksums(build: Workspace, paths: list[str], runner: Runner) -> dict[str, str | None]:
     found: dict[int, str | None] = {}
     if paths:
         runner.check_visible([build.plan_file])

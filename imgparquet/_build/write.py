@@ -32,7 +32,7 @@ from imgparquet._build.task import Job, check_schema, write_slice
 from imgparquet._build.verify import forget_damaged_work
 from imgparquet._images.raster import Revised
 from imgparquet._schema.unischema import Unischema, UnischemaField
-from imgparquet._format.workspace import start_build
+from imgparquet._format.workspace import new_workspace
 from imgparquet._format.commit import Change, commit, tidy_up
 from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
 from imgparquet._format.snapshot import BuildRecord, Snapshot, latest_snapshot
@@ -211,7 +211,7 @@ def _stage(attempt: _Attempt, options: WriteOptions, runner: Runner, progress: b
         build = attempt.unfinished.build
         forget_damaged_work(build, runner)
     else:
-        build = start_build(folder, plan_of(attempt.fingerprint, listing, base))
+        build = new_workspace(folder, plan_of(attempt.fingerprint, listing, base))
     grouped = listing.grouped and list(attempt.request.group_by) == layout.partition_by
     job = Job(build, pipeline, blueprint, layout, grouped, options.petastorm)
 

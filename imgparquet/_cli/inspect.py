@@ -120,14 +120,14 @@ def rejected(url: str, snapshot: int | None, storage_options: dict[str, Any] | N
 
 def _history(folder: "Folder") -> dict[str, list[dict[str, Any]]]:
     from imgparquet._format.snapshot import read_snapshot, snapshot_numbers
-    from imgparquet._format.workspace import builds_in, is_settled
+    from imgparquet._format.workspace import workspaces_in, is_settled
 
     # Each snapshot lists every file, so reading a long history whole would take quadratic time.
     snapshots = folder.each(
         lambda number: read_snapshot(folder, number), snapshot_numbers(folder)[-_SNAPSHOTS_SHOWN:]
     )
     unfinished = []
-    for build in builds_in(folder):
+    for build in workspaces_in(folder):
         plan = build.read_plan()
         if plan and not is_settled(build.id, snapshots[-1] if snapshots else None):
             last_active = datetime.fromtimestamp(build.last_active(), UTC).isoformat(timespec="seconds")

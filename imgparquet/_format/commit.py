@@ -18,7 +18,7 @@ from imgparquet._format.snapshot import (
     rejections_name,
     snapshot_numbers,
 )
-from imgparquet._format.workspace import Build, builds_in, now
+from imgparquet._format.workspace import Workspace, workspaces_in, now
 from imgparquet._fs.folder import Folder
 from imgparquet._schema.unischema import Unischema
 from imgparquet._text import some_of
@@ -31,7 +31,7 @@ START_AFRESH = "Run it again without resume. `imgparquet vacuum` deletes what th
 class Change:
     """What a finished build wants to publish."""
 
-    build: Build
+    build: Workspace
     mode: str
     base: Snapshot | None  # the newest snapshot when the build started
     schema: Unischema
@@ -86,7 +86,7 @@ def _publish(change: Change, files: list[DataFile]) -> Snapshot:
                 raise
 
 
-def tidy_up(build: Build, snapshot: Snapshot) -> None:
+def tidy_up(build: Workspace, snapshot: Snapshot) -> None:
     """Do what follows a build's commit. The build's folder goes last, so that a resume can finish this."""
     folder = build.folder
     folder.sync([METADATA])  # the process that committed may have died before it did this
@@ -103,7 +103,7 @@ def tidy_up(build: Build, snapshot: Snapshot) -> None:
 
 def _finish_earlier_overwrite(folder: Folder, replaced: Snapshot) -> None:
     """If the overwrite before this one died while deleting, the files that it replaced are still there."""
-    if not replaced.builds or (earlier := Build(folder, replaced.builds[0].id)) not in builds_in(folder):
+    if not replaced.builds or (earlier := Workspace(folder, replaced.builds[0].id)) not in workspaces_in(folder):
         return
     for number in range(replaced.number, 0, -1):
         if (snapshot := read_snapshot(folder, number)).id == earlier.id:
@@ -207,7 +207,7 @@ def _place_files(change: Change, files: list[DataFile]) -> None:
     folder.sync([*folders_above(file.path for file in files), METADATA, ""])
 
 
-def not_whole(build: Build, paths: list[str], advice: str) -> DamagedDatasetError:
+def not_whole(build: Workspace, paths: list[str], advice: str) -> DamagedDatasetError:
     return DamagedDatasetError(
         f"This build of {build.folder.url_of()!r} was not committed, and the dataset is as it was, because some "
         f"of its files are not as it wrote them: {some_of(paths, 3)}. {advice}"

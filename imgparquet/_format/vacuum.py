@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from imgparquet._format.commit import update_petastorm_metadata
 from imgparquet._format.deletion import PART, checked_latest, delete_files, own_entries, written_by_builds
 from imgparquet._format.snapshot import METADATA, Snapshot, create_snapshot, latest_snapshot, read_snapshot
-from imgparquet._format.workspace import builds_in, is_settled, new_id, now
+from imgparquet._format.workspace import workspaces_in, is_settled, new_id, now
 from imgparquet._fs.election import VOTE
 from imgparquet._fs.folder import Entry, Folder
 from imgparquet.errors import DamagedDatasetError, NotFoundError
@@ -34,7 +34,7 @@ def vacuum(folder: Folder, *, idle_seconds: float, dry_run: bool) -> Vacuumed:
         raise NotFoundError(f"There is no imgparquet dataset or unfinished build at {folder.url_of()!r}.")
     # With no age asked for, the storage's clock plays no part: it may be ahead of ours.
     cutoff = time.time() - idle_seconds if idle_seconds else math.inf
-    builds = builds_in(folder)
+    builds = workspaces_in(folder)
     idle = {build.id for build in builds if build.last_active() <= cutoff}
     while True:
         latest = latest_snapshot(folder) or Snapshot(0, "", None, [])

@@ -12,11 +12,11 @@ from imgparquet._format.snapshot import METADATA, Snapshot
 from imgparquet._fs.folder import Folder
 from imgparquet.errors import NotFoundError
 
-_BUILD_FOLDER = re.compile(r"build-([0-9a-f]{16})")
+_FOLDER_NAME = re.compile(r"build-([0-9a-f]{16})")
 
 
 @dataclass(frozen=True)
-class Build:
+class Workspace:
     folder: Folder  # the dataset's
     id: str
 
@@ -28,7 +28,7 @@ class Build:
         return self.folder.child(self.name("plan.json"))
 
     def read_plan(self) -> dict[str, Any] | None:
-        """Return what `start_build` recorded, or None if the build was cut off before that, or is gone."""
+        """Return what `new_workspace` recorded, or None if the build was cut off before that, or is gone."""
         return self._read_json("plan.json")
 
     def leave_receipt(self, task: str, receipt: dict[str, Any]) -> dict[str, Any]:
@@ -81,17 +81,17 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def start_build(folder: Folder, plan: dict[str, Any]) -> Build:
-    build = Build(folder, new_id())
-    folder.write(build.name("plan.json"), json.dumps({**plan, "started": now()}).encode())
-    return build
+def new_workspace(folder: Folder, plan: dict[str, Any]) -> Workspace:
+    workspace = Workspace(folder, new_id())
+    folder.write(workspace.name("plan.json"), json.dumps({**plan, "started": now()}).encode())
+    return workspace
 
 
-def builds_in(folder: Folder) -> list[Build]:
-    matches = (_BUILD_FOLDER.fullmatch(entry.name) for entry in folder.entries(METADATA))
+def workspaces_in(folder: Folder) -> list[Workspace]:
+    matches = (_FOLDER_NAME.fullmatch(entry.name) for entry in folder.entries(METADATA))
     found = [match for match in matches if match]
     links = folder.links(METADATA) if found else set()
-    return [Build(folder, match[1]) for match in found if match[0] not in links]
+    return [Workspace(folder, match[1]) for match in found if match[0] not in links]
 
 
 def is_settled(build_id: str, latest: Snapshot | None) -> bool:
