@@ -154,6 +154,7 @@ def _disown_pools() -> None:
         pool.disown()
 
 
-os.register_at_fork(after_in_child=_disown_pools)
+if hasattr(os, "register_at_fork"):  # Windows does not fork
+    os.register_at_fork(after_in_child=_disown_pools)
 # A thread that is still inside Arrow when the interpreter goes down can abort the process.
 atexit.register(lambda: close_pools(*_pools))

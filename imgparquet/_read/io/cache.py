@@ -1,18 +1,19 @@
 """Byte ranges of remote files, kept on a local disk within a size limit.
 
 An entry is one file: the bytes, then their checksum. Entries appear by rename and are never changed,
-so processes can share them and map them. The locks are `flock`s, which end with their process.
+so processes can share them and map them. The locks end with their process.
 """
 
-import fcntl
 import os
 import re
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_128_hexdigest
@@ -23,6 +24,7 @@ from imgparquet.errors import ImgParquetError, ImgParquetWarning
 _CHECKSUM_BYTES = 8
 _OWN_NAME = re.compile(r"[0-9a-f]{32}\.(chunk|draft)")
 _LEDGER = "imgparquet-cache-size"
+_POLL_SECONDS = 0.002
 _FULL_AFTER_EVICTION = 0.9  # so that the folder is not listed for every new entry
 
 
@@ -40,14 +42,14 @@ class Cache:
         try:
             os.makedirs(self.folder, exist_ok=True)
             # Ranks and loader workers want the same chunks at the same time; one of them fetches.
-            with _locked(f"{stem}.lock"):
-                try:
+            try:
+                with _locked(stem):
                     if (found := _sound_entry(stem)) is not None:
                         return found
                     data = fetch()
                     self._add(stem, data)
-                finally:
-                    _remove(f"{stem}.lock")
+            finally:
+                _remove(f"{stem}.lock")
         except ImgParquetError:
             raise
         except OSError as error:
@@ -63,12 +65,16 @@ class Cache:
             return
         checksum = xxh3_64_digest(data)
         # Writing under the ledger's lock keeps the limit exact, and any draft found there is a dead one.
-        with _locked(os.path.join(self.folder, _LEDGER)) as ledger:
-            recorded = os.pread(ledger, 32, 0).strip()
+        path = os.path.join(self.folder, _LEDGER)
+        with _locked(path), open(path, "r+b" if os.path.exists(path) else "w+b", buffering=0) as ledger:
+            recorded = ledger.read(32).strip()
             used = int(recorded) if recorded.isdigit() else self.limit
             if used + size > self.limit:
                 used = self._evict(size)
-            os.pwrite(ledger, b"%32d" % (used + size), 0)
+            if used + size > self.limit:
+                return
+            ledger.seek(0)
+            ledger.write(b"%32d" % (used + size))
             try:
                 with open(f"{stem}.draft", "wb") as draft:
                     draft.writelines([data, checksum])
@@ -88,8 +94,8 @@ class Cache:
             for _, size, path in sorted(entries):
                 if used + needed <= self.limit * _FULL_AFTER_EVICTION:
                     break
-                _remove(path)
-                used -= size
+                if _remove(path):
+                    used -= size
         return used
 
 
@@ -115,18 +121,16 @@ def _is_sound(path: str, *version: int) -> bool:
     return xxh3_64_digest(entry[:-_CHECKSUM_BYTES].data) == entry[-_CHECKSUM_BYTES:].tobytes()
 
 
-@contextmanager
-def _locked(path: str) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+def _locked(path: str) -> AbstractContextManager[Any]:
+    from filelock import FileLock  # slow to import, and a warm cache takes no lock
+
+    return FileLock(f"{path}.lock", poll_interval=_POLL_SECONDS)
+
+
+def _remove(path: str) -> bool:
+    """Return False if the file stays, as it does on Windows while a process has it open or mapped."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield descriptor
-    finally:
-        # Closing alone would leave the lock with any process forked meanwhile.
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
-
-
-def _remove(path: str) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(path)
+        Path(path).unlink(missing_ok=True)
+    except PermissionError:
+        return False
+    return True
