@@ -17,7 +17,7 @@ _EXACT_FLOAT_LIMIT = 2**53
 _MAX_DIMENSIONS = 64  # NumPy's
 
 
-def as_array(value: Any, column: str, where: str) -> np.ndarray:
+def as_array(value: Any, column: str, where: object) -> np.ndarray:
     """Return any storable value as an array; a scalar has no dimensions."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
@@ -82,7 +82,7 @@ def is_empty_list(array: np.ndarray) -> bool:
     return array.shape == (0,) and array.dtype == np.float64
 
 
-def fit_array(field: UnischemaField, value: Any, where: str) -> np.ndarray:
+def fit_array(field: UnischemaField, value: Any, where: object) -> np.ndarray:
     """Return the value with the field's dtype, or say why it does not fit."""
     array = value if type(value) is np.ndarray and value.dtype.kind in "biuf" else None
     if array is None:
@@ -109,12 +109,12 @@ def shape_fits(shape: tuple[int | None, ...], declared: tuple[int | None, ...]) 
     )
 
 
-def misfit(field: UnischemaField, where: str, found: str, advice: str) -> SchemaError:
+def misfit(field: UnischemaField, where: object, found: str, advice: str) -> SchemaError:
     expected = f"{dtype_name(field.numpy_dtype)} {field.shape}"
     return SchemaError(f"Field {field.name!r} expects {expected}, but {where} has {found}. {advice}")
 
 
-def _unless_masked(value: Any, column: str, where: str) -> np.ndarray:
+def _unless_masked(value: Any, column: str, where: object) -> np.ndarray:
     given = value if isinstance(value, list | tuple) else array_with_mask(value)
     if "numpy.ma" in sys.modules and _hides_values(given):
         raise SchemaError(
