@@ -15,7 +15,7 @@ import s3fs
 import imgparquet as ip
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-import services
+from support import services
 
 LATENCY_MS = 20
 SMALL_FILES = 20_000

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 from PIL import Image
 
-pytest_plugins = ["services"]
+pytest_plugins = ["support.services"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

@@ -120,7 +120,7 @@ def rejected(url: str, snapshot: int | None, storage_options: dict[str, Any] | N
 
 def _history(folder: "Folder") -> dict[str, list[dict[str, Any]]]:
     from imgparquet._format.snapshot import read_snapshot, snapshot_numbers
-    from imgparquet._format.workspace import workspaces_in, is_settled
+    from imgparquet._format.workspace import is_settled, workspaces_in
 
     # Each snapshot lists every file, so reading a long history whole would take quadratic time.
     snapshots = folder.each(

@@ -18,7 +18,7 @@ from imgparquet._format.snapshot import (
     rejections_name,
     snapshot_numbers,
 )
-from imgparquet._format.workspace import Workspace, workspaces_in, now
+from imgparquet._format.workspace import Workspace, now, workspaces_in
 from imgparquet._fs.folder import Folder
 from imgparquet._schema.unischema import Unischema
 from imgparquet._text import some_of
@@ -103,7 +103,9 @@ def tidy_up(build: Workspace, snapshot: Snapshot) -> None:
 
 def _finish_earlier_overwrite(folder: Folder, replaced: Snapshot) -> None:
     """If the overwrite before this one died while deleting, the files that it replaced are still there."""
-    if not replaced.builds or (earlier := Workspace(folder, replaced.builds[0].id)) not in workspaces_in(folder):
+    if not replaced.builds or (earlier := Workspace(folder, replaced.builds[0].id)) not in workspaces_in(
+        folder
+    ):
         return
     for number in range(replaced.number, 0, -1):
         if (snapshot := read_snapshot(folder, number)).id == earlier.id:

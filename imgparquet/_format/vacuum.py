@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from imgparquet._format.commit import update_petastorm_metadata
 from imgparquet._format.deletion import PART, checked_latest, delete_files, own_entries, written_by_builds
 from imgparquet._format.snapshot import METADATA, Snapshot, create_snapshot, latest_snapshot, read_snapshot
-from imgparquet._format.workspace import workspaces_in, is_settled, new_id, now
+from imgparquet._format.workspace import is_settled, new_id, now, workspaces_in
 from imgparquet._fs.election import VOTE
 from imgparquet._fs.folder import Entry, Folder
 from imgparquet.errors import DamagedDatasetError, NotFoundError

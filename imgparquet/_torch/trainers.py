@@ -1,7 +1,7 @@
 """What Lightning, Accelerate and Hugging Face's Trainer expect of a DataLoader.
 
 They offer no protocol for a loader that shuffles, shards and resumes by itself, so all that is known of
-their insides is kept here. tests/test_trainers.py runs the real libraries.
+their insides is kept here. tests/test_torch/test_trainers.py runs the real libraries.
 """
 
 import sys

@@ -1,0 +1,70 @@
+"""The benchmarks still run, and their check of the rows notices wrong ones. Nothing here judges speed."""
+
+import subprocess
+import sys
+from argparse import Namespace
+from importlib import import_module
+
+import numpy as np
+import pytest
+from support import ROOT
+
+from imgparquet._sample import FOLDER
+
+BENCHMARKS = ROOT / "benchmarks"
+
+
+def run_benchmark(script, work, shared_data, *options, python=sys.executable):
+    folders = ["--work", work, "--photos", shared_data / "photos", "--fashion-mnist", FOLDER]
+    command = [python, BENCHMARKS / script, *folders, "--scale=0.002", "--repeats=1", *options]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return run.stdout
+
+
+def test_the_comparison_checks_the_rows_and_draws_its_chart(tmp_path, shared_data):
+    pytest.importorskip("matplotlib")
+    report = run_benchmark("peers.py", tmp_path, shared_data, "--only", "imgparquet")
+    assert "Every contender gave the rows that Pillow gives" in report
+    assert (tmp_path / "peers.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_core_benchmark_reads_both_workloads(tmp_path, shared_data):
+    report = run_benchmark("core.py", tmp_path, shared_data, "--only", "reading")
+    assert "1,200 digits" in report
+    assert "10 photos" in report
+
+
+def test_the_cropping_benchmark_times_and_judges_each_store(tmp_path, shared_data):
+    report = run_benchmark("cropping.py", tmp_path, shared_data, "--no-peers", "--only", "speed", "quality")
+    assert report.count("256-pixel JPEGs") == 2
+    assert report.count("≥ 40: met") == 3
+
+
+def test_the_gpu_benchmark_runs_every_feed(tmp_path, shared_data, vision_python):
+    small = ["--device=cpu", "--batch-size=2", "--steps=1", "--models=resnet18"]
+    assert "gpu_decode" in run_benchmark("gpu.py", tmp_path, shared_data, *small, python=vision_python)
+
+
+@pytest.mark.parametrize("workload_name", ["digits", "photos"])
+def test_the_row_check_takes_any_order_and_nothing_else(tmp_path, shared_data, monkeypatch, workload_name):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    harness, reference = import_module("harness"), import_module("reference")
+    args = Namespace(work=tmp_path, photos=shared_data / "photos", fashion_mnist=FOLDER, scale=0.002)
+    workload = getattr(harness, workload_name)(args)
+    folder = reference.reference_folder(workload)
+    images, labels = np.load(folder / "images.npy"), np.load(folder / "labels.npy")
+
+    def check(images, labels):
+        reference.check_rows(workload, reference.signatures(images), labels)
+
+    check(images[::-1], labels[::-1])
+    first_twice = [0, 0, *range(2, len(labels))]
+    for wrong_rows in [
+        (images[1:], labels[1:]),
+        (images[first_twice], labels[first_twice]),
+        (images, labels[::-1]),
+        (np.roll(images, 4, axis=2), labels),
+    ]:
+        with pytest.raises(RuntimeError):
+            check(*wrong_rows)
