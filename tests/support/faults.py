@@ -2,9 +2,11 @@
 
 import json
 import os
+import pkgutil
 import shutil
 import threading
 from contextlib import contextmanager
+from importlib import import_module
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,9 +14,19 @@ import pytest
 from click.testing import CliRunner
 
 import imgparquet as ip
+from imgparquet import _fs
 from imgparquet._cli import main
-from imgparquet._fs import backends
-from imgparquet._fs.folder import Folder
+
+STORAGE_MODULES = [
+    import_module(found.name) for found in pkgutil.walk_packages(_fs.__path__, "imgparquet._fs.")
+]
+# The classes whose `fs` is an fsspec driver.
+DRIVER_HOLDERS = {
+    value
+    for module in STORAGE_MODULES
+    for value in vars(module).values()
+    if isinstance(value, type) and isinstance(vars(value).get("fs"), property)
+}
 
 # The calls of `os`, `shutil` and fsspec's drivers that reach storage.
 WRITES = {
@@ -51,7 +63,8 @@ class Watched:
 def watched(name, function, hook):
     def call(*args, **kwargs):
         operation = "open to write" if name == "open" and args[1:] == ("wb",) else name
-        paths = " ".join(arg for arg in (*args, *kwargs.values()) if isinstance(arg, str))
+        given = (*args, *kwargs.values())
+        paths = " ".join(os.fspath(arg) for arg in given if isinstance(arg, str | os.PathLike))
         return hook(operation, paths, lambda: function(*args, **kwargs))
 
     return call
@@ -60,11 +73,12 @@ def watched(name, function, hook):
 @contextmanager
 def intercepted(hook):
     """Send each storage call of this process through `hook(operation, paths, call)`. Retries do not wait."""
-    driver = Folder.fs.fget
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Folder, "fs", property(lambda folder: Watched(driver(folder), hook)))
-        patch.setattr(backends, "os", Watched(os, hook))
-        patch.setattr(backends, "open", watched("open", open, hook), raising=False)
+        for holder in DRIVER_HOLDERS:
+            patch.setattr(holder, "fs", property(lambda self, get=holder.fs.fget: Watched(get(self), hook)))
+        for module in STORAGE_MODULES:
+            patch.setattr(module, "os", Watched(os, hook), raising=False)
+            patch.setattr(module, "open", watched("open", open, hook), raising=False)
         patch.setattr(shutil, "rmtree", watched("rmtree", shutil.rmtree, hook))
         patch.setattr("tenacity.nap.time", SimpleNamespace(sleep=lambda seconds: None))
         yield
@@ -79,11 +93,12 @@ class Fault:
 
     def __init__(self, kind, number=0, counts=lambda operation, paths: True):
         self.kind, self._number, self._counts = kind, number, counts
-        self.calls, self.struck = 0, None
+        self.calls, self.struck, self.seen = 0, None, []
         self._lock = threading.Lock()
 
     def __call__(self, operation, paths, call):
         with self._lock:
+            self.seen.append((operation, paths))
             self.calls += self._counts(operation, paths)
             is_first = self.calls > self._number and not self.struck
             if is_first:

@@ -88,6 +88,20 @@ SWEEPS = [
 ]
 
 
+def assert_no_call_was_missed(seen, place, before):
+    """A sweep proves nothing about the calls that get past `intercepted`, so each change needs one that it saw."""
+
+    def named_by(operations):
+        return {path for operation, paths in seen if operation in operations for path in paths.split()}
+
+    before, after = ({f"{place.path}/{name}" for name in names} for names in (before, files_in(place)))
+    assert before != after
+    assert after - before <= named_by(WRITES)
+    removed = named_by({"unlink", "rmtree", "rm", "rm_file", "replace", "mv"})
+    assert all(path in removed or os.path.dirname(path) in removed for path in before - after)
+    assert named_by(READS)
+
+
 def sweep(parent, story, kind, check):
     """Strike each call of the story in turn, in a folder of its own. Return the rows that each fault left."""
     # Dying before a read leaves what dying before the next write does, and a read's lost reply is a blip.
@@ -118,6 +132,8 @@ def sweep(parent, story, kind, check):
             assert succeeded, fault.struck
         if fault.struck:
             check(story, place, rows)
+        else:
+            assert_no_call_was_missed(fault.seen, place, files)
         return fault, rows
 
     with intercepted(route):

@@ -1,7 +1,7 @@
 """Released names, arguments and flags keep working.
 
 tests/public_api.txt pins them. Add a line when the API grows, and change one only to add an optional argument.
-`python tests/test_project/test_public_api.py` prints today's lines.
+`PYTHONPATH=tests python tests/test_project/test_public_api.py` prints today's lines.
 """
 
 import ast
@@ -11,6 +11,8 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+
+from support import ROOT, TESTS
 
 import imgparquet as ip
 from imgparquet._cli import main
@@ -101,7 +103,7 @@ def test_public_names_and_flags_are_those_pinned_even_without_the_frameworks():
         "import runpy, sys; sys.modules.update(torch=None, tensorflow=None)\n"
         f"runpy.run_path({__file__!r}, run_name='__main__')"
     )
-    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=TESTS)
     assert printed.splitlines() == PINNED.read_text().splitlines()
 
 
