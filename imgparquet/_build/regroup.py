@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from imgparquet._build.inference import Observation
-from imgparquet._dask.runner import stop_requested
+from imgparquet._dask.tasks import stop_requested
 from imgparquet._build.staging import FileStager, Key, Layout
 from imgparquet._build.task import MAX_PARTITIONS, Job, Receipt, hand_in
 from imgparquet._schema.codecs import ImageFileCodec

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from imgparquet._dask.calls import Box
+from imgparquet._dask.tasks import Box
 from imgparquet._build.listing import Listing, Origin, Rejection, Request, Row
 from imgparquet._build.pipeline import Pipeline, join_pipeline
 from imgparquet._build.steps import Filter, FunctionStep, Map, Select, Step, has_map

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from imgparquet._build.listing import Listing
 from imgparquet._build.regroup import RegroupJob, Rewrite, plan_files, rewrite_files, rewrite_tasks
-from imgparquet._dask.runner import Runner, is_process_local
+from imgparquet._dask.runner import Runner, is_process_local, progress_bar
 from imgparquet._build.tally import Tally, inputs_of
 from imgparquet._build.task import Job, Receipt, SpooledSlice, write_slice
 from imgparquet._schema.unischema import Unischema
@@ -60,14 +60,6 @@ def finish_files(
             runner.run(rewrite_files, regroup_job, unwritten, add, prefer_threads=True)
     rewritten = (staged.file for index in sorted(done) for staged, _ in done[index].files)
     return [next(rewritten) if isinstance(entry, Rewrite) else entry for entry in planned]
-
-
-def progress_bar(progress: bool | None, title: str, unit: str, *, total: int | None) -> tqdm:
-    """With `progress=None`, the bar shows in a terminal or a notebook only."""
-    if progress is None and "ipykernel" in sys.modules:
-        progress = True
-    disable = None if progress is None else not progress
-    return tqdm(desc=title, unit=f" {unit}", total=total, disable=disable, smoothing=0, dynamic_ncols=True)
 
 
 def _receipts(build: Workspace, stage: str) -> dict[int, Receipt]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from imgparquet._build.inference import Blueprint, Observation, Seen, unify
 from imgparquet._build.listing import Doubt, Rejection, Row
 from imgparquet._build.pipeline import Item, Pipeline, Relabelled
-from imgparquet._dask.runner import stop_requested
+from imgparquet._dask.tasks import stop_requested
 from imgparquet._build.staging import FileStager, Key, Layout, StagedFile
 from imgparquet._schema.codecs import ScalarCodec
 from imgparquet._schema.dtypes import dtype_name, kind_of

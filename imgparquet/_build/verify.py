@@ -7,7 +7,7 @@ import pyarrow as pa
 from xxhash import xxh3_64
 
 from imgparquet._dask.runner import Runner
-from imgparquet._build.stages import progress_bar
+from imgparquet._dask.runner import progress_bar
 from imgparquet._build.task import Receipt
 from imgparquet._format.agreement import SnapshotMismatchError, check_agreement
 from imgparquet._format.workspace import Workspace, workspaces_in

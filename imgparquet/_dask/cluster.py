@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial, update_wrapper
 from typing import Any
 
-from imgparquet._dask.calls import Box, OnResult, Task, calls_for, pickled, stop_when, workers_died
+from imgparquet._dask.tasks import Box, OnResult, Task, calls_for, pickled, stop_when, workers_died
 from imgparquet._fs.folder import Folder
 from imgparquet.errors import ImgParquetError, ImgParquetWarning, OptionError, StorageError
 

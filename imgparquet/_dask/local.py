@@ -14,7 +14,7 @@ from importlib import import_module
 from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple
 
-from imgparquet._dask.calls import Box, OnResult, Task, calls_for, pickled, stop_when, workers_died
+from imgparquet._dask.tasks import Box, OnResult, Task, calls_for, pickled, stop_when, workers_died
 
 _FRUITLESS_POOLS = 3
 _WORKER_ENVIRONMENT = {

@@ -1,17 +1,18 @@
 """Choosing where tasks run: in this process, on all local cores, or on a cluster."""
 
+import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from imgparquet._dask.calls import Failure, OnResult, Task, stop_requested
+from tqdm import tqdm
+
 from imgparquet._dask.cluster import check_workers_see, find_client, run_on_cluster
 from imgparquet._dask.local import Processes, run_in_turn, run_on_threads
+from imgparquet._dask.tasks import Failure, OnResult, Task
 from imgparquet._fs.folder import Folder
 from imgparquet.errors import OptionError
-
-__all__ = ["Runner", "is_process_local", "stop_requested"]
 
 _WORTH_WORKERS_SECONDS = 0.05
 _MODES = {
@@ -113,6 +114,14 @@ class Runner:
         if self._waiting:
             self._waiting.close(kill=True)
             self._waiting = None
+
+
+def progress_bar(progress: bool | None, title: str, unit: str, *, total: int | None) -> tqdm:
+    """With `progress=None`, the bar shows in a terminal or a notebook only."""
+    if progress is None and "ipykernel" in sys.modules:
+        progress = True
+    disable = None if progress is None else not progress
+    return tqdm(desc=title, unit=f" {unit}", total=total, disable=disable, smoothing=0, dynamic_ncols=True)
 
 
 def is_process_local(folder: Folder) -> bool:

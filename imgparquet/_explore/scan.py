@@ -6,7 +6,8 @@ from math import prod
 
 import numpy as np
 
-from imgparquet._dask.runner import Runner, stop_requested
+from imgparquet._dask.runner import Runner
+from imgparquet._dask.tasks import stop_requested
 from imgparquet._explore.clusters import feature_fields, features_of
 from imgparquet._explore.columns import image_fields
 from imgparquet._explore.correlation import Comoments
