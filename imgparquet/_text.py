@@ -1,7 +1,11 @@
-"""Users' text in messages and terminals."""
+"""Users' text: how it is compared, and how it is shown in messages and terminals."""
 
+import re
+import unicodedata
 from collections.abc import Iterable
 from itertools import islice
+
+INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 
 
 def printable(text: object) -> str:
@@ -17,3 +21,13 @@ def some_of(items: Iterable[object], limit: int = 5) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}{'es' if noun[-1] == 's' else 's'}"
+
+
+def composed(text: str) -> str:
+    """macOS may store "é" as two characters where a spreadsheet has one."""
+    return unicodedata.normalize("NFC", text)
+
+
+def are_own_numbers(classes: Iterable[str]) -> bool:
+    """Whether each class is named by its own number, as "0" and "01" are."""
+    return all(INTEGER.fullmatch(name) and int(name) == number for number, name in enumerate(classes))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._build.fingerprint import digest
+from imgparquet._digests.fingerprint import digest
 from imgparquet._build.listing import Hint, Rejection, Row
 from imgparquet._build.steps import Step
 from imgparquet._tables.cells import typed_cells

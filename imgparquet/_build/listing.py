@@ -1,5 +1,6 @@
 """What every kind of source gives a build: slices of input, and a way to read one."""
 
+from imgparquet._schema.unischema import Hint
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -39,13 +40,6 @@ class Doubt(NamedTuple):
     reason: str
 
 
-@dataclass(frozen=True)
-class Hint:
-    """What is known of a column beyond its values, from which dtype and shape are inferred."""
-
-    codec: Codec | None = None
-    classes: list[str] | None = None
-    field: UnischemaField | None = None  # the exact field; it holds until a user's function sees the rows
 
 
 @dataclass(frozen=True)

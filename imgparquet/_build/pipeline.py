@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from imgparquet._build.fingerprint import digest
+from imgparquet._digests.fingerprint import digest
 from imgparquet._build.listing import Doubt, Hint, Listing, Rejection, Row
-from imgparquet._sources.labels.classes import are_own_numbers
+from imgparquet._text import are_own_numbers
 from imgparquet._build.steps import Map, Step
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from imgparquet._build.captured import contents_digest
+from imgparquet._digests.captured import contents_digest
 from imgparquet._read.dataset import Dataset, dataset_of
 from imgparquet._format.commit import Change
 from imgparquet._format.deletion import PART

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from imgparquet._build.captured import Captured
-from imgparquet._build.fingerprint import digest
+from imgparquet._digests.captured import Captured
+from imgparquet._digests.fingerprint import digest
 from imgparquet._build.listing import Listing
 from imgparquet._build.options import WriteOptions
 from imgparquet._build.steps import Step

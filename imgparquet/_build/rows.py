@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from imgparquet._build.captured import details_of_lists
-from imgparquet._build.fingerprint import digest
+from imgparquet._digests.captured import details_of_lists
+from imgparquet._digests.fingerprint import digest
 from imgparquet._build.listing import MAX_SLICE_BYTES, Listing, Origin, Request, Row
 from imgparquet._build.source import Source
 from imgparquet._build.task import weight_of

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from imgparquet._build.fingerprint import digest, function_digest
+from imgparquet._digests.fingerprint import digest, function_digest
 from imgparquet._build.listing import Hint, Rejection, Row
 from imgparquet._schema.original import own_copy
 from imgparquet._schema.values import with_masked_as_none

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from imgparquet._build.captured import capturing
+from imgparquet._digests.captured import capturing
 from imgparquet._build.destination import (
     blueprint_for,
     check_mode,

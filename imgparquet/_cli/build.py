@@ -231,8 +231,8 @@ def _source(src: str, flags: dict[str, Any], storage_options: dict[str, Any] | N
 def _is_dataset(folder: "Folder") -> bool:
     """Whether this is Parquet data, and not images that have a Parquet file of labels beside them."""
     from imgparquet._format.snapshot import METADATA
+    from imgparquet._fs.names import is_hidden
     from imgparquet._images.options import IMAGE_EXTENSIONS
-    from imgparquet._sources.finding import is_hidden
 
     own = folder.stat()
     if own is None or not own.is_folder:

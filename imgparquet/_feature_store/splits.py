@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from imgparquet._build.fingerprint import digest
 from imgparquet._build.listing import Row
 from imgparquet._build.steps import Step
 from imgparquet._check import whole_number
+from imgparquet._digests.fingerprint import digest
 from imgparquet._feature_store.catalog import check_name
 from imgparquet._format.partitions import SPLIT_COLUMN
 from imgparquet._format.snapshot import DataFile, Snapshot, create_snapshot, snapshot_name

@@ -130,6 +130,15 @@ class Unischema:
         return "\n".join([f"Unischema {self.name!r}", *lines])
 
 
+@dataclass(frozen=True)
+class Hint:
+    """What is known of a column beyond its values, from which dtype and shape are inferred."""
+
+    codec: Codec | None = None
+    classes: list[str] | None = None
+    field: UnischemaField | None = None  # the exact field; it holds until a user's function sees the rows
+
+
 def describe_field(field: UnischemaField) -> str:
     parts = [f"{dtype_name(field.numpy_dtype)} {field.shape}", repr(field.codec)]
     if field.nullable:

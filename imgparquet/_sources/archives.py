@@ -1,37 +1,24 @@
 """Zip and tar archives: listed once, then read by the offsets that the listing noted."""
 
-import bz2
-import gzip
 import io
-import lzma
 import posixpath
 import stat
 import struct
 import tarfile
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import IO, Any, ClassVar, Self
+from typing import IO, ClassVar, Self
 
-import pyarrow as pa
-
+from imgparquet._fs.compression import DAMAGE, decompressed, is_compressed
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.ranges import RangeFile
 from imgparquet._sources.files import Fetched, Fetcher, File, Found, prefetched
 from imgparquet._sources.zip_names import zip_names
 from imgparquet.errors import ImageError, ImgParquetError, SourceError
 
-DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ\0": lzma.open,
-    b"\x28\xb5\x2f\xfd": lambda file: pa.CompressedInputStream(file, "zstd"),
-}
-_DAMAGE = (OSError, EOFError, ValueError, OverflowError, struct.error, zlib.error, lzma.LZMAError)
-DAMAGE_IN_ZIP = (*_DAMAGE, zipfile.BadZipFile, NotImplementedError)
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 _ZIP_IS_ENCRYPTED = 0x1
 _ZIP_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extras that follow it
@@ -87,7 +74,7 @@ class _ZipFetcher(_TarFetcher):
             start = record.seek(sum(_ZIP_HEADER.unpack(record.read(_ZIP_HEADER.size))), io.SEEK_CUR)
             info.compress_size = file.length - start
             return zipfile.ZipExtFile(record, "r", info).read(file.size)
-        except DAMAGE_IN_ZIP as error:
+        except DAMAGE as error:
             return ImageError(f"it is damaged in the archive ({error})")
 
 
@@ -117,7 +104,7 @@ class _StreamFetcher(Fetcher):
                     turn += 1
 
     def open(self) -> IO[bytes]:
-        return DECOMPRESSORS[self.signature](_open(self.folder, self.size))
+        return decompressed(_open(self.folder, self.size), self.signature)
 
 
 def _list_zip(archive: Folder, size: int) -> Found:
@@ -145,7 +132,7 @@ def _list_zip(archive: Folder, size: int) -> Found:
 
 
 def _list_tar(archive: Folder, size: int, start: bytes) -> Found:
-    signature = next((signature for signature in DECOMPRESSORS if start.startswith(signature)), None)
+    signature = start if is_compressed(start) else None
     fetcher = _StreamFetcher(archive, size, signature) if signature else _TarFetcher(archive)
     found, targets = Found(fetcher, []), {}
     with fetcher.open() if isinstance(fetcher, _StreamFetcher) else _open(archive, size) as stream:
@@ -231,7 +218,7 @@ def _tidy(name: str) -> str:
 def _explaining_damage(archive: Folder) -> Iterator[None]:
     try:
         yield
-    except (*DAMAGE_IN_ZIP, tarfile.TarError, RecursionError) as error:
+    except (*DAMAGE, tarfile.TarError, RecursionError) as error:
         # zipfile reports a failure of the storage as a bad zip.
         for cause in (error, error.__context__):
             if isinstance(cause, ImgParquetError):

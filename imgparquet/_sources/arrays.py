@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._build.captured import details_of_lists
-from imgparquet._build.fingerprint import digest
 from imgparquet._build.listing import Listing, Origin, Request, Row
 from imgparquet._build.source import Source
+from imgparquet._digests.captured import details_of_lists
+from imgparquet._digests.fingerprint import digest
 from imgparquet._schema.original import own_copy
 from imgparquet._schema.values import array_with_mask, with_masked_as_none
 from imgparquet.errors import SourceError

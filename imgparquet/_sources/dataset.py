@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._build.captured import contents_digest
-from imgparquet._build.fingerprint import digest
 from imgparquet._build.listing import Hint, Listing, Origin, Request, Row
 from imgparquet._build.source import Source
+from imgparquet._digests.captured import contents_digest
+from imgparquet._digests.fingerprint import digest
 from imgparquet._read.dataset import Dataset, folder_of, snapshot_of, storage_runs, view_digest
 from imgparquet._read.passes import checked_dataset
 from imgparquet._schema.codecs import (

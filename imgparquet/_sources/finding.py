@@ -8,20 +8,11 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from imgparquet._fs.folder import Entry, Folder, open_folder
-from imgparquet._images.options import IMAGE_EXTENSIONS
+from imgparquet._fs.names import has_image_extension, is_image
 from imgparquet._sources.files import Fetcher, File, Found
 from imgparquet.errors import NotFoundError, OptionError, SourceError
 
 _WILDCARD = re.compile(r"[*?[]")
-# Where operating systems and file servers keep thumbnails, snapshots and deleted files.
-_SYSTEM_FOLDERS = frozenset(
-    {
-        *("__macosx", "network trash folder", "temporary items", "lost+found"),
-        *("$recycle.bin", "system volume information", "_vti_cnf", "~snapshot", "~snapshtable"),
-        *("@eadir", "@tmp", "@sharebin", "@sharesnap", "#recycle", "#snapshot"),
-        *("@recycle", "@recently-snapshot", "@__thumb", "@transcode"),
-    }
-)
 
 
 class Root(NamedTuple):
@@ -51,19 +42,6 @@ def find_files(
 
         return _enter_archive(list_archive(places, entry.size), root, class_folders)
     return found if root is None else _move_root(found, base, root.folder)
-
-
-def has_image_extension(name: str) -> bool:
-    return name[name.rfind(".") :].lower() in IMAGE_EXTENSIONS
-
-
-def is_image(name: str) -> bool:
-    return has_image_extension(name) and not is_hidden(name)
-
-
-def is_hidden(name: str) -> bool:
-    """Whether this, or a folder above it, starts with a dot or belongs to the system."""
-    return "/." in "/" + name or not _SYSTEM_FOLDERS.isdisjoint(name.lower().split("/"))
 
 
 def shared_folders(names: Sequence[str]) -> list[str]:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from imgparquet._build.fingerprint import digest
 from imgparquet._build.listing import Listing, Origin, Request, Row
 from imgparquet._build.source import Source
+from imgparquet._digests.fingerprint import digest
 from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
 from imgparquet._sources.pieces import (
     InputFiles,

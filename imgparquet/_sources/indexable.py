@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._build.fingerprint import digest, function_digest
 from imgparquet._build.listing import Listing, Origin, Request, Row
 from imgparquet._build.source import Source
 from imgparquet._build.steps import function_failure
+from imgparquet._digests.fingerprint import digest, function_digest
 from imgparquet._schema.values import array_with_mask, is_masked_array, with_masked_as_none
 from imgparquet.errors import OptionError, UserFunctionError
 

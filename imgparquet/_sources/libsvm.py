@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._build.fingerprint import digest
 from imgparquet._build.listing import Listing, Origin, Request, Row
 from imgparquet._build.source import Source
+from imgparquet._digests.fingerprint import digest
 from imgparquet._fs.folder import Entry, Folder, StorageOptions, Url, open_folder
 from imgparquet._sources.libsvm_text import MAX_FEATURES, Parser, data_lines
 from imgparquet._sources.pieces import (

@@ -4,13 +4,9 @@ A task fetches the pieces of a plain file itself. A compressed file can only be 
 so it is unpacked once, into a temporary file, and its pieces travel with their slice.
 """
 
-import bz2
-import gzip
 import io
-import lzma
 import weakref
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from tempfile import TemporaryFile, gettempdir
 from typing import IO, Any, NamedTuple
@@ -19,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from imgparquet._build.listing import Request
+from imgparquet._fs.compression import DAMAGE, decompressed
 from imgparquet._fs.folder import Entry, Folder
 from imgparquet._fs.retry import storage_error
 from imgparquet.errors import ImgParquetError, NotFoundError, SourceError
@@ -28,11 +25,6 @@ _REQUEST_BYTES = 8 * 2**20
 # A slice that travels is held in memory. Only `num_files` makes larger ones.
 _MAX_TRAVELLING_BYTES = 300 * 2**20
 _WORTH_PROCESSES_SECONDS = 2
-_UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-}
 
 
 class Piece(NamedTuple):
@@ -73,16 +65,12 @@ class InputFiles:
 
     def chunks(self, file: int) -> Iterator[bytes]:
         """Yield a file's uncompressed bytes. Finish with one file before starting the next."""
-        stream: IO[bytes]
-        stream = buffered = io.BufferedReader(_Ranges(self.places[file], self.sizes[file]), _REQUEST_BYTES)
-        head = buffered.peek()
-        unpack = next((unpack for magic, unpack in _UNPACKERS.items() if head.startswith(magic)), None)
-        if unpack:
-            stream = unpack(buffered)
+        buffered = io.BufferedReader(_Ranges(self.places[file], self.sizes[file]), _REQUEST_BYTES)
+        stream = decompressed(buffered, buffered.peek())
         offset = 0
         with stream:
             while chunk := self._next_chunk(file, stream, offset):
-                if unpack:
+                if stream is not buffered:
                     self._keep(file, chunk)
                 offset += len(chunk)
                 yield chunk
@@ -114,7 +102,7 @@ class InputFiles:
             return stream.read(_CHUNK_BYTES)
         except ImgParquetError:
             raise
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        except DAMAGE as error:
             raise SourceError(
                 f"{self.places[file].url_of()!r} is damaged or cut short: unpacking it failed after "
                 f"offset {offset:,} ({error}). Download or compress it again."

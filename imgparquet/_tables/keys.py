@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._sources.finding import has_image_extension
-from imgparquet._sources.labels.classes import composed
+from imgparquet._fs.names import has_image_extension
 from imgparquet._tables.table import KEY_HEADERS, LABEL_HEADERS, Table, is_missing, plain
-from imgparquet._text import counted, some_of
+from imgparquet._text import composed, counted, some_of
 from imgparquet.errors import SourceError
 
 _MAX_DEPTH = 32

@@ -9,7 +9,7 @@ from collections import Counter
 from itertools import islice, takewhile, zip_longest
 from string import digits
 
-from imgparquet._sources.finding import has_image_extension
+from imgparquet._fs.names import has_image_extension
 from imgparquet._tables.cells import is_number
 from imgparquet._tables.keys import Clues
 from imgparquet._tables.table import Table, check_size, plain

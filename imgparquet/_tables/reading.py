@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from imgparquet._build.listing import Hint
+from imgparquet._fs.compression import DAMAGE, decompressed, is_compressed
 from imgparquet._fs.folder import Folder, StorageOptions, open_folder
+from imgparquet._fs.names import is_hidden
 from imgparquet._schema.codecs import CompressedImageCodec, CompressedNdarrayCodec
-from imgparquet._sources.archives import DAMAGE_IN_ZIP, DECOMPRESSORS
-from imgparquet._sources.finding import is_hidden
+from imgparquet._schema.unischema import Hint
 from imgparquet._tables.keys import Clues
 from imgparquet._tables.table import StoredColumn, Table
 from imgparquet._tables.text import decode_text, parse_delimited, parse_json
@@ -81,7 +81,7 @@ def read_file(file: Folder) -> bytes:
         return unpacked.getvalue()
     except SourceError:
         raise
-    except (*DAMAGE_IN_ZIP, RuntimeError) as error:  # zipfile's, for a password
+    except (*DAMAGE, RuntimeError) as error:  # zipfile's, for a password
         raise SourceError(
             f'{file.url_of()!r} cannot be unpacked ({error}). Fetch it again, or save it as "CSV UTF-8".'
         ) from None
@@ -93,8 +93,7 @@ def is_named_json(file: Folder) -> bool:
 
 def _unpacking(data: bytes, file: Folder) -> Any:
     if not data.startswith(b"PK\3\4"):
-        opener = next((opener for start, opener in DECOMPRESSORS.items() if data.startswith(start)), None)
-        return opener and opener(io.BytesIO(data))
+        return decompressed(io.BytesIO(data), data) if is_compressed(data) else None
     archive = zipfile.ZipFile(io.BytesIO(data))
     members = [info for info in archive.infolist() if not info.is_dir() and not is_hidden(info.filename)]
     _check_length(sum(info.file_size for info in members), file)

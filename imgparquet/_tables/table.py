@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._build.captured import contents_digest
-from imgparquet._build.fingerprint import digest
-from imgparquet._build.listing import Hint
+from imgparquet._digests.captured import contents_digest
+from imgparquet._digests.fingerprint import digest
+from imgparquet._schema.unischema import Hint
 from imgparquet._text import some_of
 from imgparquet.errors import ColumnError, SourceError
 

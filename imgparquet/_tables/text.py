@@ -11,7 +11,7 @@ from functools import cache
 from itertools import chain, dropwhile
 from typing import Any
 
-from imgparquet._sources.finding import IMAGE_EXTENSIONS
+from imgparquet._images.options import IMAGE_EXTENSIONS
 from imgparquet._tables.keys import Clues, key_text
 from imgparquet._tables.layout import HEAD_ROWS, Row, Rows, table_of
 from imgparquet._tables.table import Table, check_size

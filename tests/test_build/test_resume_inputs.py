@@ -66,7 +66,7 @@ def test_each_input_is_known_again_in_another_process(tmp_path):
 
 @pytest.mark.parametrize("limit", [2**28, 0], ids=["small", "too large to hash"])
 def test_slices_of_one_memory_map_differ(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr("imgparquet._build.captured._MAX_HASHED_MAP_BYTES", limit)
+    monkeypatch.setattr("imgparquet._digests.captured._MAX_HASHED_MAP_BYTES", limit)
     np.save(tmp_path / "all.npy", np.arange(4))
     for part in (slice(0, 2), slice(2, 4), slice(0, 4, 2)):
         ds = resume(indexable(Wrapper(np.load(tmp_path / "all.npy", "r")[part])), tmp_path / "out")

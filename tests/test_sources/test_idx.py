@@ -4,6 +4,7 @@ import lzma
 import struct
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +15,13 @@ from imgparquet._sources import pieces
 from imgparquet.errors import ConflictError, NotFoundError, SourceError, UserFunctionError
 
 TYPE_CODES = {"uint8": 8, "int8": 9, "int16": 11, "int32": 12, "float32": 13, "float64": 14}
-PACKERS = [bytes, gzip.compress, bz2.compress, lzma.compress]
+PACKERS = [
+    bytes,
+    gzip.compress,
+    bz2.compress,
+    lzma.compress,
+    lambda data: pa.compress(data, "zstd", asbytes=True),
+]
 IMAGES = np.arange(30 * 6, dtype=np.uint8).reshape(30, 2, 3)
 LABELS = np.arange(30, dtype=np.uint8) % 4
 

@@ -1,18 +1,15 @@
 """Giving class names their numbers."""
 
 import os
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Set
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from imgparquet._fs.folder import Folder, StorageOptions, open_folder
-from imgparquet._text import some_of
+from imgparquet._text import INTEGER, composed, some_of
 from imgparquet.errors import OptionError
 
-_INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 # Past this, numbers far apart are ids, and a list with a name for each gap would be mostly filler.
 _MAX_SPARSE_CLASS = 2**16
 
@@ -29,12 +26,12 @@ def number_classes(names: Iterable[str], pinned: Pinned | None) -> Numbering:
     """Number different names. One that `pinned` lacks gets no number."""
     spelled = {name: composed(name) for name in names}
     distinct = sorted(set(spelled.values()))
-    own = {name: int(name) for name in distinct if _INTEGER.fullmatch(name)}
+    own = {name: int(name) for name in distinct if INTEGER.fullmatch(name)}
     are_numbers = len(set(own.values())) == len(distinct)
 
     def numbers_by(name_of: dict[int, str]) -> dict[str, int]:
         # Either the list says what the numbers mean, or it spells them, perhaps with other leading zeros.
-        if are_numbers and all(int(name) == n for n, name in name_of.items() if _INTEGER.fullmatch(name)):
+        if are_numbers and all(int(name) == n for n, name in name_of.items() if INTEGER.fullmatch(name)):
             return {name: number for name, number in own.items() if number in name_of}
         return {composed(name): number for number, name in name_of.items()}
 
@@ -56,15 +53,6 @@ def is_listable(numbers: Collection[int]) -> bool:
 
 def without_gaps(name_of: dict[int, str]) -> list[str]:
     return [name_of.get(number, str(number)) for number in range(max(name_of) + 1)]
-
-
-def are_own_numbers(classes: Iterable[str]) -> bool:
-    return all(_INTEGER.fullmatch(name) and int(name) == number for number, name in enumerate(classes))
-
-
-def composed(text: str) -> str:
-    """macOS may store "é" as two characters where a spreadsheet has one."""
-    return unicodedata.normalize("NFC", text)
 
 
 def check_classes(classes: Any, storage_options: StorageOptions) -> list[str] | Folder | None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from imgparquet._sources.files import File
 from imgparquet._sources.finding import shared_folders
-from imgparquet._sources.labels.classes import Pinned, composed, number_classes
-from imgparquet._text import counted, some_of
+from imgparquet._sources.labels.classes import Pinned, number_classes
+from imgparquet._text import composed, counted, some_of
 from imgparquet.errors import SourceError
 
 if TYPE_CHECKING:

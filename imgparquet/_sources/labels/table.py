@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._build.listing import Hint
 from imgparquet._fs.folder import StorageOptions
-from imgparquet._sources.labels.classes import Pinned, composed
+from imgparquet._schema.unischema import Hint
+from imgparquet._sources.labels.classes import Pinned
 from imgparquet._sources.labels.image_labels import Labels, labels_from_names
 from imgparquet._tables.cells import parse_numbers, slip_among_decimals, typed_cells
 from imgparquet._tables.keys import Clues, KeyIndex, check_guessed_key, key_text
 from imgparquet._tables.reading import check_table, read_table
 from imgparquet._tables.table import KEY_HEADERS, LABEL_HEADERS, Table, is_missing
-from imgparquet._text import some_of
+from imgparquet._text import composed, some_of
 from imgparquet.errors import NotFoundError, OptionError, SourceError
 
 _SAMPLE_PATHS = 1000

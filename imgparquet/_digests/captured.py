@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from imgparquet._build.fingerprint import digest
+from imgparquet._digests.fingerprint import digest
 
 _PLAIN_TYPES = frozenset({type(None), type(...), bool, int, float, complex, str, bytes})
 _LOCK_TYPES = (type(threading.Lock()), type(threading.RLock()))

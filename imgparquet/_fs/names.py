@@ -1,0 +1,26 @@
+"""What a file's name says: whether it is an image, and whether it is hidden."""
+
+from imgparquet._images.options import IMAGE_EXTENSIONS
+
+# Where operating systems and file servers keep thumbnails, snapshots and deleted files.
+_SYSTEM_FOLDERS = frozenset(
+    {
+        *("__macosx", "network trash folder", "temporary items", "lost+found"),
+        *("$recycle.bin", "system volume information", "_vti_cnf", "~snapshot", "~snapshtable"),
+        *("@eadir", "@tmp", "@sharebin", "@sharesnap", "#recycle", "#snapshot"),
+        *("@recycle", "@recently-snapshot", "@__thumb", "@transcode"),
+    }
+)
+
+
+def has_image_extension(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in IMAGE_EXTENSIONS
+
+
+def is_image(name: str) -> bool:
+    return has_image_extension(name) and not is_hidden(name)
+
+
+def is_hidden(name: str) -> bool:
+    """Whether this, or a folder above it, starts with a dot or belongs to the system."""
+    return "/." in "/" + name or not _SYSTEM_FOLDERS.isdisjoint(name.lower().split("/"))
