@@ -3,6 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from imgparquet import _read
 from imgparquet.errors import ImgParquetError
 
 if TYPE_CHECKING:
@@ -83,6 +84,8 @@ _MODULE_OF = {
     "open_dataset": "_read.dataset",
     "write_dataset": "_build.write",
 }
+
+_read.dataset_html = lambda ds: _import_module("imgparquet._explore.notebook").dataset_html(ds)
 
 
 def __getattr__(name: str) -> object:

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._read.dataset import Dataset
+from imgparquet._read.dataset import Dataset, checked_dataset
 from imgparquet._read.exiting import until_exit
-from imgparquet._read.passes import Passes, checked_dataset
+from imgparquet._read.passes import Passes
 from imgparquet._read.plan import Plan
 from imgparquet._read.stream import stream
 from imgparquet._schema.dtypes import cast_exactly, kind_of

@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 from imgparquet._check import whole_number
-from imgparquet._read.dataset import Dataset, folder_of
-from imgparquet._read.passes import checked_dataset
+from imgparquet._read.dataset import Dataset, checked_dataset, view_of
 from imgparquet.errors import MissingExtraError, OptionError
 
 try:
@@ -59,7 +58,7 @@ def loader(
         raise OptionError(f"loader takes no {name}. {_INSTEAD_OF[name]}")
     own = {name: reader_options.pop(name) for name in WORKER_OPTIONS if name in reader_options}
     own["num_workers"] = whole_number("num_workers", num_workers, 0)
-    if num_workers and own.get("multiprocessing_context") is None and folder_of(ds).protocol == "hdfs":
+    if num_workers and own.get("multiprocessing_context") is None and view_of(ds).folder.protocol == "hdfs":
         own["multiprocessing_context"] = "spawn"  # its driver does not survive a fork
     course = Course(ds, reader_options)
     plan = course.next_pass().plan

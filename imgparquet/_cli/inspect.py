@@ -29,7 +29,7 @@ def info(url: str, snapshot: int | None, storage_options: dict[str, Any] | None,
     """Show a dataset's size, schema, snapshots and unfinished builds."""
     from imgparquet._format.snapshot import latest_snapshot
     from imgparquet._fs.folder import open_folder
-    from imgparquet._read.dataset import open_dataset, snapshot_of
+    from imgparquet._read.dataset import open_dataset, view_of
 
     folder = open_folder(url, storage_options)
     own = folder.stat()
@@ -42,7 +42,7 @@ def info(url: str, snapshot: int | None, storage_options: dict[str, Any] | None,
             _print_history(history)
         return
     ds = open_dataset(url, snapshot=snapshot, storage_options=storage_options)
-    current = snapshot_of(ds)
+    current = view_of(ds).snapshot
     facts: dict[str, Any] = {
         "url": folder.url_of(),
         "snapshot": ds.snapshot,

@@ -31,12 +31,12 @@ def verify(
     """
     from imgparquet._build.verify import find_damage
     from imgparquet._dask.runner import Runner
-    from imgparquet._read.dataset import folder_of, open_dataset, snapshot_of
+    from imgparquet._read.dataset import open_dataset, view_of
 
     ds = open_dataset(url, snapshot=snapshot, storage_options=storage_options)
-    files = snapshot_of(ds).files
+    files = view_of(ds).snapshot.files
     with Runner(scheduler, workers) as runner:
-        problems = find_damage(folder_of(ds), snapshot_of(ds), runner)
+        problems = find_damage(view_of(ds).folder, view_of(ds).snapshot, runner)
     if as_json:
         found = [{"path": path, "problem": problem} for path, problem in problems]
         print_json({"ok": not problems, "files": len(files), "rows": len(ds), "problems": found})

@@ -254,12 +254,12 @@ def _place_in_file(array: np.ndarray) -> tuple[Any, ...] | None:
 
 
 def _identity_of_dataset(ds: Any) -> tuple[Any, ...]:
-    from imgparquet._read.dataset import folder_of, snapshot_of, view_digest
+    from imgparquet._read.dataset import view_of
 
-    folder, snapshot = folder_of(ds), snapshot_of(ds)
+    folder, snapshot = view_of(ds).folder, view_of(ds).snapshot
     # Another tool's files are known by their sizes and footers, which a change of arrays can leave as they were.
     entries = [] if snapshot.number else folder.each(folder.stat, [file.path for file in snapshot.files])
-    return snapshot.id, view_digest(ds), *(entry and entry.modified for entry in entries)
+    return snapshot.id, view_of(ds).digest, *(entry and entry.modified for entry in entries)
 
 
 def _may_be_unseeded(value: Any) -> bool:

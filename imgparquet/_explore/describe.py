@@ -13,8 +13,7 @@ from imgparquet._explore.correlation import MOST_COLUMNS
 from imgparquet._explore.findings import find_flaws, find_shared
 from imgparquet._explore.scan import Plan, scan
 from imgparquet._explore.thumbnails import sample_rows
-from imgparquet._read.dataset import Dataset
-from imgparquet._read.passes import checked_dataset
+from imgparquet._read.dataset import Dataset, checked_dataset
 from imgparquet.errors import ImgParquetWarning
 
 

@@ -13,7 +13,7 @@ from imgparquet._explore.columns import image_fields
 from imgparquet._explore.correlation import Comoments
 from imgparquet._explore.findings import marks_of
 from imgparquet._explore.summaries import ColumnSummary, summary_for
-from imgparquet._read.dataset import Dataset, folder_of, storage_runs
+from imgparquet._read.dataset import Dataset, view_of
 from imgparquet._schema.roles import column_kind
 from imgparquet._schema.unischema import UnischemaField
 
@@ -70,7 +70,7 @@ def scan(plan: Plan, runner: Runner) -> Gathered:
         whole.features |= part.features
         comoments[index] = part.comoments
 
-    runner.check_visible([folder_of(plan.ds)])
+    runner.check_visible([view_of(plan.ds).folder])
     # The work is in NumPy, Pillow and the decoders, which let threads run side by side.
     runner.run(_describe_rows, plan, tasks, merge, prefer_threads=True)
     whole.comoments = sum((comoments[index] for index in tasks), whole.comoments)
@@ -110,7 +110,7 @@ def _cut(ds: Dataset) -> list[range]:
     """Cut the view into tasks, between row groups, so that none is fetched twice."""
     least = max(_batch_rows(ds) * _BATCHES_PER_TASK, len(ds) // _MOST_TASKS)
     tasks, start = [], 0
-    for run in storage_runs(ds):
+    for run in view_of(ds).cut_by_row_group():
         if run.stop - start >= least or run.stop == len(ds) > start:
             tasks.append(range(start, run.stop))
             start = run.stop

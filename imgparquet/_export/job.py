@@ -11,7 +11,7 @@ from tqdm import tqdm
 from imgparquet._fs.folder import Folder
 from imgparquet._images.encode import encode_image
 from imgparquet._interop.image_codecs import HuggingFaceImageCodec
-from imgparquet._read.dataset import Dataset, stored_cells
+from imgparquet._read.dataset import Dataset, view_of
 from imgparquet._schema.codecs import CompressedImageCodec, ImageFileCodec
 from imgparquet._schema.decoding import Column
 from imgparquet.errors import ImageError, ImgParquetError, SchemaError
@@ -100,7 +100,7 @@ class ExportJob:
                     (self.destination.remove_tree if entry.is_folder else self.destination.remove)(entry.name)
 
     def _stored_files(self, name: str, rows: range) -> list[bytes | None]:
-        cells = stored_cells(self.ds, name, np.arange(rows.start, rows.stop))
+        cells = view_of(self.ds).stored_cells(name, np.arange(rows.start, rows.stop))
         return [cell["bytes"] if isinstance(cell, dict) else cell for cell in cells]
 
     def _png(self, name: str, row: int, value: np.ndarray | None) -> bytes | None:

@@ -22,7 +22,7 @@ from imgparquet._feature_store.splits import (
 )
 from imgparquet._format.workspace import now
 from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
-from imgparquet._read.dataset import Dataset, folder_of, open_dataset, snapshot_of
+from imgparquet._read.dataset import Dataset, open_dataset, view_of
 from imgparquet._schema.unischema import Unischema, UnischemaField
 from imgparquet._text import some_of
 from imgparquet.errors import ImgParquetError, ImgParquetWarning, NotFoundError, OptionError
@@ -107,7 +107,7 @@ class FeatureStore:
             ]
         entry = self._catalog.draft(TRAINING_DATASET, name, version, description)
         with self._removed_on_failure(entry) as folder:
-            built = snapshot_of(_write(rows, folder, {**write_options, "schema": schema}))
+            built = view_of(_write(rows, folder, {**write_options, "schema": schema})).snapshot
             sizes = separate_splits(folder, built, assign.names) if assign else {}
             entry = replace(entry, rows=built.rows, splits=sizes, sources=self._sources(rows))
         self._commit(entry)
@@ -166,7 +166,7 @@ class FeatureStore:
         for ds in (getattr(part, "dataset", None) for part in (origin, *steps)):
             if not isinstance(ds, Dataset):
                 continue
-            url = folder_of(ds).url_of()
+            url = view_of(ds).folder.url_of()
             found: dict[str, Any] = {"kind": "dataset", "url": url}
             if owner := self._catalog.owner_of(url):
                 found = {"kind": owner.kind, "name": owner.name, "version": owner.version}

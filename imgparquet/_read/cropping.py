@@ -9,7 +9,6 @@ from imgparquet._images.crop import crop_bytes, crop_pixels
 from imgparquet._images.options import DecodeOptions, decode_options
 from imgparquet._images.plain_jpeg import PlainJpeg, plain_jpeg
 from imgparquet._read.annotations import Annotations
-from imgparquet._read.arguments import field_named
 from imgparquet._read.crops import Crop, choose_boxes
 from imgparquet._read.io.cells import Allocate, Cells, is_stackable
 from imgparquet._read.io.table import Batch, Places, Table
@@ -117,7 +116,7 @@ def image_field(view: View, name: str | None, option: str) -> UnischemaField:
                 "Name one in the crop's column=, or select only one."
             )
         name = names[0]
-    field = field_named(view, "image" if name is None else name)
+    field = view.field("image" if name is None else name)
     if not may_be_image(field):
         raise OptionError(
             f"{option} needs a column of images, which are numbers in two or three dimensions, "

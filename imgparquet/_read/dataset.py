@@ -4,25 +4,19 @@ import os
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from importlib import import_module
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from imgparquet import _read
 from imgparquet._check import megabytes, whole_number
 from imgparquet._format.agreement import check_longest_file
 from imgparquet._format.snapshot import METADATA, Snapshot, read_rejections, read_snapshot, snapshot_numbers
 from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
-from imgparquet._read.arguments import field_named, positions_of
-from imgparquet._read.io.columns import Scalars
-from imgparquet._read.io.loader import Loader
 from imgparquet._read.io.store import Store
-from imgparquet._read.io.table import Table, rows_of
+from imgparquet._read.io.table import rows_of
 from imgparquet._read.plan import DEFAULT_WINDOW_MB, make_plan
 from imgparquet._read.reader import Reader
 from imgparquet._read.transform import Transform
-from imgparquet._read.views import ListedRows, View
+from imgparquet._read.views import ListedRows, View, positions_of
 from imgparquet._schema.decoding import stack
 from imgparquet._schema.unischema import Unischema
 from imgparquet._text import counted, printable
@@ -74,7 +68,7 @@ class Dataset:
         positions = positions_of(index, len(self))
         if not positions.size:
             return {field.name: stack(field, []) for field in self._view.fields}
-        table, slots = _load(self._view, self._view.columns, positions.reshape(-1))
+        table, slots = self._view.load(self._view.columns, positions.reshape(-1))
         batch = table.take(slots)
         return batch if positions.ndim else rows_of(batch)[0]
 
@@ -93,14 +87,14 @@ class Dataset:
         return f"Dataset {printable(self.url)}{snapshot}: {rows}{part}\n{fields}"
 
     def _repr_html_(self) -> str:
-        return import_module("imgparquet._explore.notebook").dataset_html(self)
+        return _read.dataset_html(self)
 
     def select(self, columns: str | Iterable[str]) -> "Dataset":
         """Return a view of these columns, in this order. The others are never fetched."""
         names = list(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else [columns]
         if not names:
             raise OptionError("select needs at least one column.")
-        chosen = dict.fromkeys(field_named(self._view, name).name for name in names)
+        chosen = dict.fromkeys(self._view.field(name).name for name in names)
         return Dataset(replace(self._view, columns=tuple(chosen)))
 
     def where(self, filters: Sequence[Any]) -> "Dataset":
@@ -196,39 +190,12 @@ def view_of(ds: Dataset) -> View:
     return ds._view
 
 
-def folder_of(ds: Dataset) -> Folder:
-    return ds._view.store.folder
-
-
-def snapshot_of(ds: Dataset) -> Snapshot:
-    return ds._view.snapshot
-
-
-def view_digest(ds: Dataset) -> str:
-    """Return what tells this view's rows and columns from those of other views of its snapshot."""
-    return ds._view.digest
-
-
-def stored_cells(ds: Dataset, column: str, indices: Any) -> list[Any]:
-    """Return undecoded cells: bytes or None, or Python values where another tool nests them."""
-    positions = positions_of(indices, len(ds)).reshape(-1)
-    if not len(positions):
-        return []
-    table, slots = _load(ds._view, [field_named(ds._view, column).name], positions)
-    cells = table.columns[column]
-    if isinstance(cells, Scalars):
-        raise OptionError(f"Column {column!r} holds scalars, which have no stored form of their own.")
-    return [bytes(cell) if isinstance(cell, memoryview) else cell for cell in cells.stored(slots)]
-
-
-def storage_runs(ds: Dataset) -> list[range]:
-    """Cut the view's positions into one run per row group; a reordered subset, into runs of those sizes."""
-    return [range(start, stop) for start, stop in pairwise(ds._view.rows.firsts.tolist()) if start < stop]
-
-
-def _load(view: View, columns: Sequence[str], positions: np.ndarray) -> tuple[Table, np.ndarray]:
-    with Loader(view.store, columns, keep="chunks") as loader:
-        return loader.load_scattered(view.rows.at(positions))
+def checked_dataset(value: Any, taker: str) -> Dataset:
+    if not isinstance(value, Dataset):
+        raise OptionError(
+            f"{taker} takes a Dataset, not {type(value).__name__}. Get one with open_dataset(url)."
+        )
+    return value
 
 
 def _find_snapshot(folder: Folder, number: int | None) -> Snapshot:

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._read.arguments import scalar_field
 from imgparquet._read.io.columns import Scalars
 from imgparquet._read.io.layout import Layout
 from imgparquet._read.io.loader import Loader
@@ -156,7 +155,7 @@ def _is_condition(value: Any) -> bool:
 
 
 def _condition(view: View, name: str, written: str, value: Any) -> _Condition:
-    field = scalar_field(view, name, "where")
+    field = view.scalar_field(name, "where")
     sign = "==" if written.strip() == "=" else " ".join(written.lower().split())
     if sign in _COMPARISONS:
         return _Condition(field, sign, _operand(field, value))

@@ -13,14 +13,6 @@ from imgparquet.errors import OptionError
 READER_OPTIONS = tuple(inspect.signature(Dataset.reader).parameters)[1:]
 
 
-def checked_dataset(value: Any, taker: str) -> Dataset:
-    if not isinstance(value, Dataset):
-        raise OptionError(
-            f"{taker} takes a Dataset, not {type(value).__name__}. Get one with open_dataset(url)."
-        )
-    return value
-
-
 class Passes:
     """Plans passes over a dataset. Each covers as many epochs as the option `epochs` says."""
 

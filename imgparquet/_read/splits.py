@@ -12,7 +12,6 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from imgparquet._check import whole_number
-from imgparquet._read.arguments import scalar_field
 from imgparquet._read.io.columns import Scalars
 from imgparquet._read.io.loader import Loader
 from imgparquet._read.order.hashing import Use, hashed, key_of
@@ -26,7 +25,7 @@ _NULL_KEY = 2**63
 def split_view(view: View, fractions: Any, by: Any, seed: Any) -> dict[str, View]:
     edges = _edges(fractions)
     key = key_of(Use.SPLIT, whole_number("seed", seed), view.splits)
-    columns = [] if by is None else [scalar_field(view, by, "split(by=...)").name]
+    columns = [] if by is None else [view.scalar_field(by, "split(by=...)").name]
     masks: dict[str, dict[int, np.ndarray]] = {name: {} for name in fractions}
     with Loader(view.store, columns) as loader:
         for groups in view.rows.scans(view.groups):

@@ -1,17 +1,25 @@
 """Which rows and columns of a snapshot a Dataset shows."""
 
-from collections.abc import Iterator, Mapping
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64
 
 from imgparquet._format.snapshot import Snapshot
+from imgparquet._fs.folder import Folder
+from imgparquet._read.io.columns import Scalars, is_scalar
+from imgparquet._read.io.loader import Loader
 from imgparquet._read.io.store import Store
-from imgparquet._read.io.table import runs_of
+from imgparquet._read.io.table import Table, runs_of
 from imgparquet._read.order.tape import bounds_of
-from imgparquet._schema.unischema import UnischemaField
+from imgparquet._schema.unischema import UnischemaField, describe_field
+from imgparquet._text import counted, some_of
+from imgparquet.errors import ColumnError, OptionError, RowIndexError
 
 _SCAN_ROWS = 2**20
 _SCAN_GROUPS = 256
@@ -137,6 +145,14 @@ class View:
         return cls(store, tuple(store.schema.fields), Rows(store.bounds, store.counts, {}))
 
     @property
+    def folder(self) -> Folder:
+        return self.store.folder
+
+    @property
+    def row_bytes(self) -> int:
+        return self.store.row_bytes
+
+    @property
     def snapshot(self) -> Snapshot:
         return self.store.snapshot
 
@@ -157,7 +173,70 @@ class View:
 
     @cached_property
     def digest(self) -> str:
+        """What tells its rows and columns from those of other views of its snapshot."""
         digest = xxh3_64(ascii(self.columns).encode())
         for array in self.rows.contents():
             digest.update(array.data)
         return digest.hexdigest()
+
+    def field(self, name: Any) -> UnischemaField:
+        if not isinstance(name, str) or name not in self.columns:
+            left_out = isinstance(name, str) and name in self.store.schema.fields
+            advice = " An earlier select left it out." if left_out else ""
+            raise ColumnError(
+                f"There is no column {name!r}. The columns are {some_of(self.columns, 20)}.{advice}"
+            )
+        return self.store.schema.fields[name]
+
+    def scalar_field(self, name: Any, use: str) -> UnischemaField:
+        field = self.field(name)
+        if not is_scalar(field):
+            raise OptionError(f"{use} needs a column of scalars, but {name!r} is {describe_field(field)}.")
+        return field
+
+    def cut_by_row_group(self) -> list[range]:
+        """Return the positions in each row group; of a reordered subset, ranges of those sizes."""
+        return [range(start, stop) for start, stop in pairwise(self.rows.firsts.tolist()) if start < stop]
+
+    def load(self, columns: Sequence[str], positions: np.ndarray) -> tuple[Table, np.ndarray]:
+        """Fetch the rows at any positions. Also return the index of each among those loaded."""
+        with Loader(self.store, columns, keep="chunks") as loader:
+            return loader.load_scattered(self.rows.at(positions))
+
+    def stored_cells(self, column: str, indices: Any) -> list[Any]:
+        """Return undecoded cells: bytes or None, or Python values where another tool nests them."""
+        positions = positions_of(indices, len(self.rows)).reshape(-1)
+        if not len(positions):
+            return []
+        table, slots = self.load([self.field(column).name], positions)
+        cells = table.columns[column]
+        if isinstance(cells, Scalars):
+            raise OptionError(f"Column {column!r} holds scalars, which have no stored form of their own.")
+        return [bytes(cell) if isinstance(cell, memoryview) else cell for cell in cells.stored(slots)]
+
+
+def positions_of(indices: Any, size: int) -> np.ndarray:
+    """Return a fresh array of positions from a slice, a mask or indices; from one index, a 0-d array."""
+    if isinstance(indices, str):
+        raise OptionError(f"Rows are indexed by number. For a column, use ds.select([{indices!r}])[:].")
+    try:
+        if isinstance(indices, slice):
+            return np.arange(*indices.indices(size))
+        has_no_array = isinstance(indices, Iterable) and not hasattr(indices, "__array__")
+        array = np.asarray(list(indices) if has_no_array else indices)
+    except (TypeError, ValueError, RuntimeError):
+        array = np.asarray(None)
+    if array.dtype == bool and array.ndim == 1:
+        if len(array) != size:
+            raise RowIndexError(f"The mask has {len(array):,} values, but there are {counted(size, 'row')}.")
+        return np.flatnonzero(array)
+    is_huge = array.dtype == object and all(type(index) is int for index in array.flat)
+    if array.ndim > 1 or (array.size and array.dtype.kind not in "iu" and not is_huge):
+        raise OptionError(
+            f"Expected a row's index, a slice, a list of indices or a mask, not {reprlib.repr(indices)}."
+        )
+    outside = np.asarray((array < -size) | (array >= size))
+    if outside.any():
+        raise RowIndexError(f"There is no row {array[outside][0]} in a dataset of {counted(size, 'row')}.")
+    array = array.astype(np.int64)
+    return np.where(array < 0, array + size, array)

@@ -12,8 +12,7 @@ from imgparquet._build.listing import Hint, Listing, Origin, Request, Row
 from imgparquet._build.source import Source
 from imgparquet._digests.captured import contents_digest
 from imgparquet._digests.fingerprint import digest
-from imgparquet._read.dataset import Dataset, folder_of, snapshot_of, storage_runs, view_digest
-from imgparquet._read.passes import checked_dataset
+from imgparquet._read.dataset import Dataset, checked_dataset, view_of
 from imgparquet._schema.codecs import (
     CompressedImageCodec,
     CompressedNdarrayCodec,
@@ -64,12 +63,12 @@ class DatasetOrigin(Origin):
             seconds += decoded * _DECODING_SECONDS_PER_BYTE
         cuts = request.cut(len(ds), seconds=seconds, output_bytes=size)
         if not request.num_slices and len(cuts) > 1:
-            cuts = _at_row_groups(cuts, storage_runs(ds))
+            cuts = _at_row_groups(cuts, view_of(ds).cut_by_row_group())
         return Listing(
             slices=cuts,
             read=partial(read_with_cells, ds, decode=request.has_functions) if keeps else partial(_read, ds),
             fingerprint={
-                "inputs": digest(snapshot_of(ds).id, view_digest(ds)),
+                "inputs": digest(view_of(ds).snapshot.id, view_of(ds).digest),
                 **({"keep_encoded": "True"} if keeps else {}),
             },
             sizes=[len(cut) for cut in cuts],
@@ -80,7 +79,7 @@ class DatasetOrigin(Origin):
                 "To keep them, make a row of each with flat_map()."
                 for name in ragged
             ],
-            needs=[folder_of(ds)],
+            needs=[view_of(ds).folder],
             in_memory=suits_threads(request, seconds),
         )
 
@@ -92,7 +91,7 @@ def _ragged_columns(ds: Dataset) -> list[str]:
 
 
 def _stored_row_bytes(ds: Dataset) -> int:
-    snapshot = snapshot_of(ds)
+    snapshot = view_of(ds).snapshot
     return sum(file.size for file in snapshot.files) // max(1, snapshot.rows)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from imgparquet._build.listing import Row
 from imgparquet._interop.image_codecs import HuggingFaceImageCodec
-from imgparquet._read.dataset import Dataset, stored_cells, view_of
+from imgparquet._read.dataset import Dataset, view_of
 from imgparquet._read.io.table import rows_of
 from imgparquet._schema.codecs import (
     CompressedImageCodec,
@@ -41,11 +41,11 @@ def read_with_cells(ds: Dataset, positions: range, *, decode: bool) -> Iterator[
     fields = ds.schema.fields
     kept = [name for name, field in fields.items() if has_encoded_cells(field) or embeds_files(field)]
     others = [name for name in fields if name not in kept]
-    step = min(_MAX_BLOCK_ROWS, _BLOCK_BYTES // view_of(ds).store.row_bytes + 1)
+    step = min(_MAX_BLOCK_ROWS, _BLOCK_BYTES // view_of(ds).row_bytes + 1)
     for start in range(0, len(positions), step):
         block = positions[start : start + step]
         rows = rows_of(ds.select(others)[block]) if others else [{}] * len(block)
-        cells = zip(*(stored_cells(ds, name, block) for name in kept), strict=True)
+        cells = zip(*(view_of(ds).stored_cells(name, block) for name in kept), strict=True)
         for position, values, stored in zip(block, rows, cells, strict=True):
             try:
                 values = values | {

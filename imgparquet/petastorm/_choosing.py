@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from imgparquet._check import whole_number
-from imgparquet._read.dataset import Dataset, snapshot_of, storage_runs
+from imgparquet._read.dataset import Dataset, view_of
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._text import counted
 from imgparquet.errors import OptionError, UserFunctionError
@@ -48,7 +48,7 @@ def shard(ds: Dataset, cur_shard: int | None, shard_count: int | None) -> Datase
         raise OptionError(f"cur_shard must be from 0 to {count - 1}, not {number}.")
     if len(ds) < count:
         raise NoDataAvailableError(f"{counted(len(ds), 'row')} cannot fill {counted(count, 'shard')}.")
-    runs = storage_runs(ds)
+    runs = view_of(ds).cut_by_row_group()
     start, stop = len(ds) * number // count, len(ds) * (number + 1) // count
     keep = np.zeros(len(ds), bool)
     for run in (run for turn in range(min(count, len(runs))) for run in runs[turn::count]):
@@ -65,7 +65,7 @@ def _typed(ds: Dataset, filters: Any) -> Any:
     if len(filters) != 3 or not isinstance(filters[0], str):
         return [_typed(ds, part) for part in filters]
     name, operator, value = filters
-    if name in snapshot_of(ds).partition_by:
+    if name in view_of(ds).snapshot.partition_by:
         convert: Any = {"i": int, "u": int, "U": str}.get(kind_of(ds.schema.fields[name].numpy_dtype))
         is_many = isinstance(value, list | tuple | set | frozenset)
         with suppress(ValueError):

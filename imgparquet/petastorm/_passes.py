@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._read.dataset import Dataset, storage_runs
+from imgparquet._read.dataset import Dataset, view_of
 from imgparquet._text import some_of
 from imgparquet.errors import SchemaError, UserFunctionError
 from imgparquet.petastorm._values import array_of, frame_of, rows_per_read, values_of
@@ -46,7 +46,7 @@ def batch_pass(
         _check_has_fields(batch, schema)
         return make(array_of(batch[name]) for name in schema.fields)
 
-    with ds.reader(batch_size=max(map(len, storage_runs(ds)), default=1), **options) as reader:
+    with ds.reader(batch_size=max(map(len, view_of(ds).cut_by_row_group()), default=1), **options) as reader:
         batches = map(convert, reader) if func is None else _map_ahead(convert, reader, options["threads"])
         # A transform may drop all the rows of a batch.
         yield from (batch for batch in batches if len(batch[0]))

@@ -16,7 +16,7 @@ from support.numbered_datasets import (
 )
 
 from imgparquet import errors
-from imgparquet._read.dataset import folder_of, view_of
+from imgparquet._read.dataset import view_of
 from imgparquet._read.plan import make_plan
 from imgparquet._read.stream import stream
 
@@ -115,7 +115,7 @@ def test_a_loader_worker_fetches_only_its_own_batches(s3, monkeypatch):
 def test_requests_overlap_and_failed_ones_are_retried(s3, monkeypatch):
     ds = open_place(s3)
     together, failed = threading.Barrier(8, timeout=20), set()
-    folder = folder_of(ds)
+    folder = view_of(ds).folder
     get = folder._get
 
     def flaky(path, start, end):
