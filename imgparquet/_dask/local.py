@@ -4,14 +4,15 @@ import gc
 import os
 import pickle
 import signal
+import tempfile
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
-from tempfile import NamedTemporaryFile
+from multiprocessing import Pipe
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from imgparquet._dask.tasks import Box, OnResult, Task, calls_for, pickled, stop_when, workers_died
@@ -49,20 +50,22 @@ class Processes:
 
     def __init__(self, workers: int, task: Task) -> None:
         self._workers, self._module = workers, task.__module__
-        self._spool = NamedTemporaryFile(prefix="imgparquet-")  # noqa: SIM115
+        descriptor, self._spool = tempfile.mkstemp(prefix="imgparquet-")
+        os.close(descriptor)
+        # Nothing is ever sent. The system closes our end when this process dies, which tells the workers.
+        self._lifeline, self._held_end = Pipe(duplex=False)
         self._pool = self._start()
 
     def run(self, task: Task, shared: Any, pending: dict[int, Any], deliver: OnResult) -> None:
         """`deliver` takes each finished task out of `pending`, so after a worker's death only the rest run."""
         try:
-            self._spool.write(pickled(shared))
-            self._spool.flush()
+            Path(self._spool).write_bytes(pickled(shared))
             from dask.multiprocessing import get
 
             fruitless = 0
             while before := len(pending):
                 try:
-                    calls = calls_for(task, _Spooled(self._spool.name), pending)
+                    calls = calls_for(task, _Spooled(self._spool), pending)
                     _compute(calls, deliver, get, pool=self._pool, chunksize=1)
                 except BrokenExecutor as error:
                     fruitless = fruitless + 1 if len(pending) == before else 0
@@ -74,8 +77,12 @@ class Processes:
             self.close(kill=bool(pending))
 
     def close(self, *, kill: bool) -> None:
-        with self._spool:
+        try:
             self._pool.shutdown(kill_workers=kill)
+        finally:
+            Path(self._spool).unlink(missing_ok=True)
+            self._lifeline.close()
+            self._held_end.close()
 
     def _start(self) -> Any:
         # loky, unlike multiprocessing, does not run the main script again, so scripts need no guard.
@@ -84,7 +91,7 @@ class Processes:
         pool = loky.ProcessPoolExecutor(
             self._workers,
             initializer=_start_worker,
-            initargs=(os.getpid(), self._spool.name, self._module),
+            initargs=(self._lifeline, self._spool, self._module),
             env={name: os.environ.get(name, value) for name, value in _WORKER_ENVIRONMENT.items()},
         )
         pool.submit(int)  # the first task starts the workers
@@ -122,10 +129,10 @@ def _compute(calls: dict[int, Any], deliver: OnResult, scheduler: Callable[..., 
     dask.compute(*calls.values(), scheduler=scheduler, callbacks=callbacks, **options)
 
 
-def _start_worker(parent: int, spool: str, task_module: str) -> None:
+def _start_worker(lifeline: Any, spool: str, task_module: str) -> None:
     def exit_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
+        with suppress(EOFError, OSError):
+            lifeline.recv_bytes()
         with suppress(OSError):
             os.unlink(spool)  # it holds storage_options, and a killed parent cannot delete it
         os._exit(1)
