@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from imgparquet._build.inference import Blueprint
-from imgparquet._build.listing import Hint
+from imgparquet._schema.unischema import Hint
 from imgparquet._build.options import WriteOptions
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.revision import revised

@@ -57,14 +57,3 @@ def while_committing() -> Iterator[None]:
     except (OSError, KeyboardInterrupt) as error:
         error.add_note(f"The build may or may not have committed. {_HOW_TO_RESUME}")
         raise
-
-
-@contextmanager
-def while_computing_a_bag() -> Iterator[None]:
-    """A bag's own functions run before our task does, so their errors arrive as they were raised."""
-    try:
-        yield
-    except ImgParquetError:
-        raise
-    except Exception as error:
-        raise UserFunctionError(f"Computing the bag raised {type(error).__name__}: {error}") from error

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from imgparquet._build.listing import Hint, Row
+from imgparquet._schema.unischema import Hint
+from imgparquet._build.chunk import Chunk, Values
 from imgparquet._schema.codecs import ImageFileCodec, NdarrayCodec, ScalarCodec
 from imgparquet._schema.dtypes import common_dtype, dtype_name, kind_of, normalize_dtype
 from imgparquet._schema.original import EncodedCell, untouched_cell
@@ -48,22 +49,21 @@ class Blueprint:
     hints: dict[str, Hint]
     appending: bool = False
 
-    def observe(self, rows: Sequence[Row]) -> Observation:
-        first = rows[0]
-        expected = self.declared if self.complete else {**first.values, **self.declared}
-        if not expected or not all(isinstance(name, str) for name in expected):
-            raise SchemaError(
-                f"A row's keys must be column names, but {first.where} has {list(first.values)}."
-            )
-        keys = expected.keys()
-        if odd := next((row for row in rows if row.values.keys() != keys), None):
-            reference = "the schema" if self.complete or odd is first else first.where
-            raise _different_columns(odd.where, list(odd.values), reference, list(keys))
-        seen = {name: Seen(first.where) if name in self.declared else _observe(name, rows) for name in keys}
+    def observe(self, chunk: Chunk) -> Observation:
+        first, columns = chunk.wheres[0], chunk.columns
+        keys = (self.declared if self.complete else {**columns, **self.declared}).keys()
+        if not keys or not all(isinstance(name, str) for name in keys):
+            raise SchemaError(f"A row's keys must be column names, but {first} has {list(columns)}.")
+        if columns.keys() != keys:
+            raise _different_columns(first, list(columns), "the schema", list(keys))
+        seen = {
+            name: Seen(first) if name in self.declared else _observe(name, columns[name], chunk.wheres)
+            for name in keys
+        }
         for name in keys:
             codec = (self.declared.get(name) or self.hints.get(name, Hint())).codec
             if isinstance(codec, ImageFileCodec):
-                highest = max(revision_of(row.values[name], codec) for row in rows)
+                highest = max(revision_of(value, codec) for value in columns[name])
                 seen[name] = seen[name]._replace(revised=int(highest))
         return seen
 
@@ -90,11 +90,10 @@ def unify(first: Observation, second: Observation) -> Observation:
     return {name: _unify_column(name, seen, second[name]) for name, seen in first.items()}
 
 
-def _observe(name: str, rows: Sequence[Row]) -> Seen:
-    examples: dict[Any, Row] = {}
+def _observe(name: str, values: Values, wheres: Sequence[str]) -> Seen:
+    examples: dict[Any, int] = {}  # the first row of each kind
     cell = None
-    for row in rows:
-        value = row.values[name]
+    for row, value in enumerate(values[:1] if isinstance(values, np.ndarray) else values):
         kind = type(value)
         if kind in _SELF_EVIDENT_TYPES or (kind is int and -(2**63) <= value < 2**63):
             examples.setdefault(kind, row)
@@ -102,32 +101,33 @@ def _observe(name: str, rows: Sequence[Row]) -> Seen:
             examples.setdefault(id(value.field), row)
             cell = cell or value
         else:
-            is_plain = isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject
-            array = value if is_plain else as_array(value, name, row.where)
+            is_plain = (kind is np.ndarray or isinstance(value, np.ndarray | np.generic)) and not value.dtype.hasobject
+            array = value if is_plain else as_array(value, name, wheres[row])
             examples.setdefault((array.dtype, array.shape), row)
             if kind is not np.ndarray:
                 cell = cell or untouched_cell(value)
-    seen = reduce(lambda a, b: _unify_column(name, a, b), (_seen_in(name, row) for row in examples.values()))
+    kinds = (_seen_in(name, values[row], wheres[row]) for row in examples.values())
+    seen = reduce(partial(_unify_column, name), kinds)
     if seen.shape and cell:
         return seen._replace(copied_field=field_to_dict(replace(cell.field, classes=None)))
     # Parquet has no NaT, so a missing time is a null.
     is_time = seen.dtype is not None and seen.dtype.startswith("datetime") and not seen.shape
-    if is_time and any(row.values[name] != row.values[name] for row in rows):
+    if is_time and any(np.isnat(values) if isinstance(values, np.ndarray) else (v != v for v in values)):
         return seen._replace(nullable=True)
     return seen
 
 
-def _seen_in(name: str, row: Row) -> Seen:
-    if row.values[name] is None:
-        return Seen(row.where, nullable=True)
-    if isinstance(cell := row.values[name], EncodedCell):
-        dtype = dtype_name(cell.field.numpy_dtype)
-        return Seen(row.where, f"{dtype} {cell.field.shape}", dtype, cell.field.shape)
-    array = as_array(row.values[name], name, row.where)
+def _seen_in(name: str, value: Any, where: str) -> Seen:
+    if value is None:
+        return Seen(where, nullable=True)
+    if isinstance(value, EncodedCell):
+        dtype = dtype_name(value.field.numpy_dtype)
+        return Seen(where, f"{dtype} {value.field.shape}", dtype, value.field.shape)
+    array = as_array(value, name, where)
     if is_empty_list(array):
-        return Seen(row.where, "an empty list", had_empty_list=True)
+        return Seen(where, "an empty list", had_empty_list=True)
     dtype = "decimal" if array.dtype.kind == "O" else dtype_name(normalize_dtype(array.dtype))
-    return Seen(row.where, f"{dtype} {array.shape}", dtype, array.shape)
+    return Seen(where, f"{dtype} {array.shape}", dtype, array.shape)
 
 
 def _unify_column(name: str, first: Seen, second: Seen) -> Seen:

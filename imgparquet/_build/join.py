@@ -8,8 +8,13 @@ from typing import Any
 import numpy as np
 
 from imgparquet._digests.fingerprint import digest
-from imgparquet._build.listing import Hint, Rejection, Row
+from imgparquet._schema.unischema import Hint
+from imgparquet._build.chunk import Rejection
 from imgparquet._build.steps import Step
+from imgparquet._digests.fingerprint import digest
+from imgparquet._schema.unischema import Hint
+from imgparquet._build.chunk import NamedRow, Rejection
+from imgparquet._build.steps import RowStep
 from imgparquet._tables.cells import typed_cells
 from imgparquet._tables.keys import Clues, KeyIndex, check_guessed_key, file_name_columns, key_text
 from imgparquet._tables.reading import check_table, is_dataset, open_if_dataset, read_table
@@ -58,7 +63,7 @@ def join_step(table: Any, *, on: str, missing: str, many: bool, storage_options:
 
 
 @dataclass(frozen=True, repr=False)
-class Join(Step):
+class Join(RowStep):
     on: str
     missing: str
     many: bool
@@ -68,7 +73,7 @@ class Join(Step):
     blank: set[int]
     dataset: Any  # the joined Dataset or None, for resumes and the feature store's lineage
 
-    def apply(self, row: Row) -> Iterable[Row | Rejection]:
+    def apply_to_row(self, row: NamedRow) -> Iterable[dict[str, Any] | Rejection]:
         self._check_columns(row)
         value = row.values[self.on]
         key = self.index.find(value)
@@ -88,7 +93,7 @@ class Join(Step):
             added = (
                 dict.fromkeys(self.values.columns) if key is None else self.values.row(self.index.row_of[key])
             )
-        return (Row(row.where, {**row.values, **added}),)
+        return (row.values | added,)
 
     def review(self, paths: Sequence[str]) -> list[str]:
         """Given all the images' paths, refuse a key that fits several, and return notes on unused rows."""
@@ -116,7 +121,7 @@ class Join(Step):
     def update_hints(self, hints: dict[str, Hint]) -> dict[str, Hint]:
         return hints | self.values.hints
 
-    def _check_columns(self, row: Row) -> None:
+    def _check_columns(self, row: NamedRow) -> None:
         if self.on not in row.values:
             raise ColumnError(
                 f"join is on {self.on!r}, but {printable(row.where)} has only {some_of(row.values, 20)}."

@@ -8,6 +8,8 @@ from itertools import pairwise
 from math import ceil
 from typing import Any, ClassVar, NamedTuple
 
+from imgparquet._build.chunk import Chunk, Rejection
+from contextlib import AbstractContextManager, nullcontext
 from imgparquet._schema.codecs import Codec
 from imgparquet._schema.unischema import UnischemaField
 from imgparquet._fs.folder import Folder
@@ -21,23 +23,6 @@ MAX_SLICE_BYTES = 256 * 2**20
 _MAX_SLICE_SECONDS = 120
 # What a user's function costs is unknown, so it is given this much per input.
 _FUNCTION_SECONDS = 0.004
-
-
-class Row(NamedTuple):
-    where: str  # names the row in errors and rejections: a relative path, or "row 12"
-    values: dict[str, Any]
-
-
-class Rejection(NamedTuple):
-    path: str
-    reason: str
-
-
-class Doubt(NamedTuple):
-    """A row was written, but may not hold what was meant. Rows with one reason share a warning."""
-
-    path: str
-    reason: str
 
 
 
@@ -68,10 +53,10 @@ class Request:
 @dataclass(frozen=True)
 class Listing:
     # Each goes to one task, so it pickles small: a range, say. A pyarrow Table is spooled to storage
-    # and given back to `read`. An iterator of slices is read in this process, one at a time.
+    # and given back to `read`, and a Dask Delayed is computed first.
     slices: Iterable[Any]
-    # Runs on workers and yields a row or a rejection per input. It is sent once per worker, so it may be large.
-    read: Callable[[Any], Iterable[Row | Rejection | Doubt]]
+    # Runs on workers and accounts for each input. It is sent once per worker, so it may be large.
+    read: Callable[[Any], Iterable[Chunk]]
     # Digests that a resume compares, under plural names for its message: "inputs", "labels", "image options".
     fingerprint: dict[str, str]
     sizes: list[int] | None = None  # inputs per slice, where known; the progress bar counts them
@@ -84,6 +69,7 @@ class Listing:
     grouped: bool = False  # rows with equal `group_by` values are adjacent
     needs: list[Folder] = field(default_factory=list)  # a file or folder that workers must be able to see
     paths: Sequence[str] = ()  # the `path` of every row, where the listing knows it
+    in_turn: bool = False  # the slices can be read only in this process, one after another
     in_memory: bool = False  # the data is in this process, so threads beat sending it to others
 
 
@@ -99,3 +85,7 @@ class Origin(ABC):
     def holders(self) -> dict[str, Any]:
         """Return the user's objects that make the rows, under names for a resume's messages."""
         return {}
+
+    def explaining_errors(self) -> AbstractContextManager[None]:
+        """Return a context for the tasks, if the user's code runs where they cannot catch its errors."""
+        return nullcontext()

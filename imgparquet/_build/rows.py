@@ -4,17 +4,24 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, starmap
 from typing import Any
 
 from imgparquet._digests.captured import details_of_lists
 from imgparquet._digests.fingerprint import digest
-from imgparquet._build.listing import MAX_SLICE_BYTES, Listing, Origin, Request, Row
+from imgparquet._build.listing import MAX_SLICE_BYTES
+from imgparquet._build.listing import Listing
+from imgparquet._build.listing import Origin
+from imgparquet._build.listing import Request
+from imgparquet._digests.captured import details_of_lists
+from imgparquet._digests.fingerprint import digest
+from imgparquet._build.listing import MAX_SLICE_BYTES, Listing, Origin, Request
+from imgparquet._build.chunk import Chunk, NamedRow, weight_of
 from imgparquet._build.source import Source
-from imgparquet._build.task import weight_of
 from imgparquet._schema.original import own_copy
 from imgparquet._format.workspace import new_id
-from imgparquet.errors import SourceError
+from imgparquet.errors import ImgParquetError, SourceError, UserFunctionError
+from contextlib import contextmanager
 
 _SECONDS_PER_ROW = 5e-6
 
@@ -57,6 +64,16 @@ class BagOrigin(Origin):
         # A bag's name covers neither the code of an imported function nor the globals that it uses.
         return {"the bag": dict(self.bag.dask)}
 
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        # A bag's own functions run before our task does, so their errors arrive as they were raised.
+        try:
+            yield
+        except ImgParquetError:
+            raise
+        except Exception as error:
+            raise UserFunctionError(f"Computing the bag raised {type(error).__name__}: {error}") from error
+
 
 @dataclass(frozen=True)
 class _Rows(Origin):
@@ -66,9 +83,9 @@ class _Rows(Origin):
         if not isinstance(self.rows, Sequence) and not request.num_slices:
             # What an iterator holds is unknown until it is used up, so it never matches an earlier build.
             slices: Iterable[Any] = _slices_as_they_come(self.rows)
-            return Listing(slices, iter, {"inputs": new_id()}, is_recognizable=False, in_memory=True)
-        rows = [row.values for row in _numbered(self.rows, 0, copy=not isinstance(self.rows, Sequence))]
-        size = len(rows) and len(rows) * weight_of(Row("", rows[0]))
+            return Listing(slices, iter, {"inputs": new_id()}, is_recognizable=False, in_turn=True, in_memory=True)
+        rows = [values for _, values in _numbered(self.rows, 0, copy=not isinstance(self.rows, Sequence))]
+        size = len(rows) and len(rows) * weight_of(rows[0].values())
         cuts = request.cut(len(rows), seconds=len(rows) * _SECONDS_PER_ROW, output_bytes=size)
         slices = [(cut.start, rows[cut.start : cut.stop]) for cut in cuts]
         try:
@@ -91,33 +108,33 @@ def _pair(number: int, rows: Iterable[Any]) -> tuple[int, Iterable[Any]]:
     return number, rows
 
 
-def _read_partition(part: tuple[int, Iterable[Any]]) -> Iterator[Row]:
-    return _numbered(part[1], 0, place=f" of partition {part[0]}")
+def _read_partition(part: tuple[int, Iterable[Any]]) -> Iterator[Chunk]:
+    return starmap(Chunk.of_row, _numbered(part[1], 0, place=f" of partition {part[0]}"))
 
 
-def _read_list(part: tuple[int, Iterable[Any]]) -> Iterator[Row]:
-    return _numbered(part[1], part[0])
+def _read_list(part: tuple[int, Iterable[Any]]) -> Iterator[Chunk]:
+    return starmap(Chunk.of_row, _numbered(part[1], part[0]))
 
 
-def _numbered(rows: Iterable[Any], start: int, *, place: str = "", copy: bool = False) -> Iterator[Row]:
+def _numbered(rows: Iterable[Any], start: int, *, place: str = "", copy: bool = False) -> Iterator[NamedRow]:
     for number, values in enumerate(rows, start):
         if not isinstance(values, Mapping):
             raise SourceError(f"Each row must be a dict, but row {number}{place} is {type(values).__name__}.")
-        yield Row(
+        yield NamedRow(
             f"row {number}{place}",
             {name: own_copy(value) if copy else value for name, value in values.items()},
         )
 
 
-def _slices_as_they_come(rows: Iterable[Any]) -> Iterator[Iterator[Row]]:
+def _slices_as_they_come(rows: Iterable[Any]) -> Iterator[Iterator[Chunk]]:
     # Copied, because a generator may fill the same array again before the rows are encoded.
     remaining = _numbered(rows, 0, copy=True)
 
-    def one_slice(first: Row) -> Iterator[Row]:
+    def one_slice(first: NamedRow) -> Iterator[Chunk]:
         size = 0
         for row in chain([first], remaining):
-            yield row
-            size += weight_of(row)
+            yield Chunk.of_row(*row)
+            size += weight_of(row.values.values())
             if size >= MAX_SLICE_BYTES:
                 return
 

@@ -9,8 +9,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from imgparquet._dask.tasks import Box
-from imgparquet._build.listing import Listing, Origin, Rejection, Request, Row
-from imgparquet._build.pipeline import Pipeline, join_pipeline
+from imgparquet._build.listing import Listing
+from imgparquet._build.listing import Origin
+from imgparquet._build.chunk import Rejection
+from imgparquet._build.listing import Request
+from imgparquet._build.steps import Pipeline
+from imgparquet._build.steps import join_pipeline
+from imgparquet._dask.tasks import Box
+from imgparquet._build.listing import Listing, Origin, Request
+from imgparquet._build.chunk import Rejection
+from imgparquet._build.steps import Pipeline, join_pipeline
 from imgparquet._build.steps import Filter, FunctionStep, Map, Select, Step, has_map
 from imgparquet._schema.original import EncodedCell
 from imgparquet._fs.folder import StorageOptions
@@ -20,7 +28,6 @@ from imgparquet.errors import ImgParquetWarning, OptionError, SourceError
 if TYPE_CHECKING:
     from dask.bag import Bag
 
-Values = dict[str, Any]
 
 
 class Source:
@@ -34,15 +41,15 @@ class Source:
         self._origin = origin
         self._steps = steps
 
-    def map(self, fn: Callable[[Values], Mapping[str, Any]]) -> "Source":
+    def map(self, fn: Callable[[dict[str, Any]], Mapping[str, Any]]) -> "Source":
         """Replace each row with `fn(row)`."""
         return self._then(Map("map", fn))
 
-    def flat_map(self, fn: Callable[[Values], Iterable[Mapping[str, Any]]]) -> "Source":
+    def flat_map(self, fn: Callable[[dict[str, Any]], Iterable[Mapping[str, Any]]]) -> "Source":
         """Replace each row with the rows that `fn(row)` returns or yields."""
         return self._then(Map("flat_map", fn))
 
-    def filter(self, fn: Callable[[Values], object]) -> "Source":
+    def filter(self, fn: Callable[[dict[str, Any]], object]) -> "Source":
         """Keep the rows for which `fn(row)` is true."""
         return self._then(Filter("filter", fn))
 
@@ -134,17 +141,14 @@ def column_names(columns: Any, option: str) -> tuple[str, ...]:
     return tuple(map(str, names))
 
 
-def _good_rows(pipeline: Box, part: Box) -> list[Values]:
+def _good_rows(pipeline: Box, part: Box) -> list[dict[str, Any]]:
     joined: Pipeline = pipeline.value
-    items = list(joined.items(part.value))
-    _warn_of([item for item in items if isinstance(item, Rejection)])
+    chunks = list(joined.chunks(part.value))
+    _warn_of([rejection for chunk in chunks for rejection in chunk.rejections])
     return [
-        {
-            name: np.asarray(value) if isinstance(value, EncodedCell) else value
-            for name, value in item.values.items()
-        }
-        for item in items
-        if isinstance(item, Row)
+        {name: np.asarray(value) if isinstance(value, EncodedCell) else value for name, value in row.values.items()}
+        for chunk in chunks
+        for row in chunk.rows()
     ]
 
 

@@ -32,7 +32,7 @@ def write_slices(
             tally.add(index, receipt)
         bar.initial = initial  # rows from before a resume must not count towards the rate
         unwritten = ((index, part) for index, part in enumerate(listing.slices) if index not in done)
-        if isinstance(listing.slices, Iterator):
+        if listing.in_turn:
             for index, part in unwritten:
                 tally.add(index, write_slice(job, index, part))
         else:

@@ -1,4 +1,4 @@
-"""What `map`, `flat_map`, `filter` and `select` do to each row."""
+"""What happens to a source's chunks on their way to a task: `map`, `flat_map`, `filter` and `select`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -6,18 +6,27 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from imgparquet._digests.fingerprint import digest, function_digest
-from imgparquet._build.listing import Hint, Rejection, Row
+from imgparquet._schema.unischema import Hint
+from imgparquet._build.chunk import Rejection
+import numpy as np
+
+from imgparquet._build.chunk import Chunk, NamedRow, Rejection
+from imgparquet._digests.fingerprint import digest
+from imgparquet._digests.fingerprint import function_digest
+from imgparquet._schema.unischema import Hint
+from imgparquet._build.listing import Listing
 from imgparquet._schema.original import own_copy
-from imgparquet._schema.values import with_masked_as_none
+from imgparquet._text import are_own_numbers
 from imgparquet._text import printable, some_of
 from imgparquet.errors import ColumnError, OptionError, UserFunctionError
 
 
 class Step(ABC):
-    """Runs on workers, to which it is sent once. A row that yields nothing counts as filtered out."""
+    """Runs on workers, to which it is sent once."""
 
     @abstractmethod
-    def apply(self, row: Row) -> Iterable[Row | Rejection]: ...
+    def apply(self, chunk: Chunk) -> Iterable[Chunk]:
+        """Return what becomes of the chunk's rows. Its account is passed on by the pipeline."""
 
     @abstractmethod
     def digest(self) -> str:
@@ -35,8 +44,31 @@ class Step(ABC):
         return []
 
 
+class RowStep(Step):
+    """The adapter for work that is done row by row. A row that yields nothing counts as filtered out.
+
+    Each result goes on at once, as a chunk of its own: a function may hand the next one something far larger
+    than it looks, such as an open file.
+    """
+
+    @abstractmethod
+    def apply_to_row(self, row: NamedRow) -> Iterable[Mapping[str, Any] | Rejection]: ...
+
+    def apply(self, chunk: Chunk) -> Iterator[Chunk]:
+        for row in chunk.rows():
+            gave_nothing = True
+            for result in self.apply_to_row(row):
+                gave_nothing = False
+                if isinstance(result, Rejection):
+                    yield Chunk({}, (), rejections=[result])
+                else:
+                    yield Chunk.of_row(row.where, result)
+            if gave_nothing:
+                yield Chunk({}, (), filtered=1)
+
+
 @dataclass(frozen=True)
-class FunctionStep(Step):
+class FunctionStep(RowStep):
     method: str
     function: Callable[[dict[str, Any]], Any]
 
@@ -50,22 +82,36 @@ class FunctionStep(Step):
     def holders(self) -> dict[str, Any]:
         return {f"the {self.method} function {_name_of(self.function)}": self.function}
 
-    def failure(self, row: Row, error: Exception) -> UserFunctionError:
+    def failure(self, row: NamedRow, error: Exception) -> UserFunctionError:
         return function_failure(self.method, self.function, row.where, error)
 
 
 class Filter(FunctionStep):
-    def apply(self, row: Row) -> Iterable[Row]:
+    def apply_to_row(self, row: NamedRow) -> Iterable[Mapping[str, Any]]:
         try:
-            return (row,) if self.function(row.values) else ()
+            return (row.values,) if self.function(row.values) else ()
         except Exception as error:
             raise self.failure(row, error) from error
 
 
+@dataclass(frozen=True)
 class Map(FunctionStep):
     """Both `map` and `flat_map`."""
 
-    def apply(self, row: Row) -> Iterator[Row]:
+    labels: tuple[str, ...] = ()  # the columns that have class names when it runs
+
+    def apply(self, chunk: Chunk) -> Iterator[Chunk]:
+        watched = [name for name in self.labels if name in chunk.columns]
+        if not watched:
+            yield from super().apply(chunk)
+            return
+        for number in range(len(chunk)):
+            row = chunk.part(slice(number, number + 1))
+            for result in super().apply(row):
+                result.relabelled = [name for name in watched if _differs(row, result, name)]
+                yield result
+
+    def apply_to_row(self, row: NamedRow) -> Iterator[Mapping[str, Any]]:
         given = dict(row.values)  # a function may assign to its argument
         for values in self._results(row):
             if not isinstance(values, Mapping):
@@ -79,12 +125,12 @@ class Map(FunctionStep):
                 copy = {name: own_copy(value, replaces=given.get(name)) for name, value in values.items()}
             except Exception as error:  # a PIL image reads its file only now
                 raise self.failure(row, error) from error
-            yield Row(row.where, with_masked_as_none(copy))
+            yield copy
 
     def update_hints(self, hints: dict[str, Hint]) -> dict[str, Hint]:
         return {name: replace(hint, field=None) for name, hint in hints.items()}
 
-    def _results(self, row: Row) -> Iterator[Any]:
+    def _results(self, row: NamedRow) -> Iterator[Any]:
         try:
             result = self.function(row.values)
             yield from (result,) if self.method == "map" else result
@@ -96,12 +142,12 @@ class Map(FunctionStep):
 class Select(Step):
     columns: tuple[str, ...]
 
-    def apply(self, row: Row) -> Iterable[Row]:
+    def apply(self, chunk: Chunk) -> Iterable[Chunk]:
         try:
-            return (Row(row.where, {name: row.values[name] for name in self.columns}),)
+            return (Chunk({name: chunk.columns[name] for name in self.columns}, chunk.wheres),)
         except KeyError as error:
             raise ColumnError(
-                f"select asks for {error}, but {printable(row.where)} has only {some_of(row.values, 20)}."
+                f"select asks for {error}, but {printable(chunk.wheres[0])} has only {some_of(chunk.columns, 20)}."
             ) from None
 
     def digest(self) -> str:
@@ -109,6 +155,72 @@ class Select(Step):
 
     def update_hints(self, hints: dict[str, Hint]) -> dict[str, Hint]:
         return {name: hint for name, hint in hints.items() if name in self.columns}
+
+
+@dataclass(frozen=True)
+class _Renumber(Step):
+    column: str
+    new_numbers: np.ndarray
+
+    def apply(self, chunk: Chunk) -> Iterable[Chunk]:
+        columns = dict(chunk.columns)
+        if isinstance(labels := columns.get(self.column), np.ndarray):
+            columns[self.column] = self._renumbered(labels)
+        elif labels is not None:
+            columns[self.column] = [None if label is None else self._renumbered(label) for label in labels]
+        return (Chunk(columns, chunk.wheres),)
+
+    def digest(self) -> str:
+        return digest(self.column, self.new_numbers)
+
+    def _renumbered(self, labels: Any) -> Any:
+        # A number outside the classes, such as -1 for "unlabelled", stays as it is.
+        named = (np.asarray(labels) >= 0) & (np.asarray(labels) < len(self.new_numbers))
+        return np.where(named, self.new_numbers.take(labels, mode="clip"), labels)[()]
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A listing's reader and a source's steps, joined into what a task runs."""
+
+    read: Callable[[Any], Iterable[Chunk]]
+    steps: list[Step]
+
+    def chunks(self, input_slice: Any) -> Iterable[Chunk]:
+        chunks = self.read(input_slice)
+        for step in self.steps:
+            chunks = _through(step, chunks)
+        return chunks
+
+
+def join_pipeline(
+    listing: Listing, steps: Sequence[Step], numbered: Mapping[str, list[str]]
+) -> tuple[Pipeline, dict[str, Hint]]:
+    """Return the pipeline and the hints at its end.
+
+    `numbered` holds the classes that the destination already has. Labels take those numbers as soon as they
+    appear, so that users' functions see what is stored.
+    """
+    joined: list[Step] = []
+    hints = dict(listing.hints)
+    for step in (None, *steps):
+        if step is not None:
+            labels = tuple(name for name, hint in hints.items() if hint.classes)
+            joined.append(replace(step, labels=labels) if isinstance(step, Map) else step)
+            hints = dict(step.update_hints(hints))
+        for name, hint in hints.items():
+            known = numbered.get(name)
+            if not known or not hint.classes or hint.classes[: len(known)] == known:
+                continue
+            if are_own_numbers(known) and are_own_numbers(hint.classes):  # such as "03" and "3"
+                hints[name] = replace(hint, classes=known + hint.classes[len(known) :])
+            else:
+                number_of = {label: number for number, label in enumerate(known)}
+                classes = known + [label for label in hint.classes if label not in number_of]
+                number_of = {label: number for number, label in enumerate(classes)}
+                joined.append(_Renumber(name, np.array([number_of[label] for label in hint.classes])))
+                hints[name] = replace(hint, classes=classes)
+    return Pipeline(listing.read, joined), hints
 
 
 def function_failure(role: str, function: Any, where: str, error: Exception) -> UserFunctionError:
@@ -119,6 +231,20 @@ def function_failure(role: str, function: Any, where: str, error: Exception) -> 
 
 def has_map(steps: Iterable[Step]) -> bool:
     return any(isinstance(step, Map) for step in steps)
+
+
+def _through(step: Step, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    for chunk in chunks:
+        if chunk.rejections or chunk.doubts or chunk.filtered or chunk.relabelled:
+            yield replace(chunk, columns={}, wheres=())
+        if len(chunk):
+            yield from step.apply(chunk)
+
+
+def _differs(row: Chunk, result: Chunk, column: str) -> bool:
+    before, after = row.columns[column][0], result.columns.get(column, [None])[0]
+    is_same = type(before) is type(after) is np.int64 and before == after  # spares most rows the slow comparison
+    return not (is_same or after is None or np.array_equal(after, before))
 
 
 def _name_of(function: Any) -> str:

@@ -9,8 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from imgparquet._build.inference import Blueprint, Observation, Seen, unify
-from imgparquet._build.listing import Doubt, Rejection, Row
-from imgparquet._build.pipeline import Item, Pipeline, Relabelled
+from imgparquet._build.chunk import Doubt
+from imgparquet._build.chunk import Rejection
+from imgparquet._build.steps import Pipeline
+from imgparquet._dask.tasks import stop_requested
+from imgparquet._build.chunk import Chunk, Rejection, evened
+from imgparquet._build.steps import Pipeline
 from imgparquet._dask.tasks import stop_requested
 from imgparquet._build.staging import FileStager, Key, Layout, StagedFile
 from imgparquet._schema.codecs import ScalarCodec
@@ -26,8 +30,6 @@ from imgparquet._text import printable, some_of
 from imgparquet.errors import ConflictError, SchemaError
 
 MAX_PARTITIONS = 100_000
-_CHUNK_ROWS = 4096
-_CHUNK_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True)
@@ -85,8 +87,8 @@ def write_slice(job: Job, index: int, input_slice: Any) -> Receipt:
     seen: Observation = {}
     schema = open_key = None
     with FileStager(job.build, job.layout) as stager:
-        for rows in _chunks(job.pipeline.items(input_slice), receipt, relabelled):
-            wider = unify(seen, job.blueprint.observe(rows))
+        for chunk in evened(_accounted(job.pipeline.chunks(input_slice), receipt, relabelled)):
+            wider = unify(seen, job.blueprint.observe(chunk))
             wider = {name: column._replace(relabelled=name in relabelled) for name, column in wider.items()}
             wider_schema = schema if schema and wider == seen else job.blueprint.schema(wider)
             if wider_schema != schema:
@@ -95,7 +97,7 @@ def write_slice(job: Job, index: int, input_slice: Any) -> Receipt:
                 if stager.is_open:
                     receipt.files.append((stager.close(), seen))
             seen, schema = wider, wider_schema
-            for key, table in _encode(rows, schema, job.layout.partition_by):
+            for key, table in _encode(chunk, schema, job.layout.partition_by):
                 if stager.is_open and job.grouped and key != open_key:
                     receipt.files.append((stager.close(), seen))
                 if not stager.is_open:
@@ -146,73 +148,39 @@ def check_schema(schema: Unischema, job: Job, seen: Observation) -> None:
         check_readable(schema, partition_by)
 
 
-def _chunks(items: Iterable[Item], receipt: Receipt, relabelled: set[str]) -> Iterator[list[Row]]:
-    """Yield the rows a few megabytes at a time, and account for all else."""
-    rows: list[Row] = []
-    size = 0
-    for item in items:
-        if isinstance(item, Row):
-            values = with_masked_as_none(item.values)
-            rows.append(item if values is item.values else Row(item.where, values))
-            size += weight_of(item)
-        elif isinstance(item, Rejection):
-            receipt.rejections.append(item)
-        elif isinstance(item, Doubt):
-            path, count = receipt.doubts.get(item.reason, (item.path, 0))
-            receipt.doubts[item.reason] = path, count + 1
-        elif isinstance(item, Relabelled):
-            relabelled.add(item.column)
-        else:
-            receipt.filtered += 1
+def _accounted(chunks: Iterable[Chunk], receipt: Receipt, relabelled: set[str]) -> Iterator[Chunk]:
+    """Yield the chunks that have rows, and note all else."""
+    for chunk in chunks:
         if stop_requested():
             raise InterruptedError
-        if len(rows) >= _CHUNK_ROWS or size >= _CHUNK_BYTES:
-            yield rows
-            rows, size = [], 0
-    if rows:
-        yield rows
+        receipt.rejections += chunk.rejections
+        receipt.filtered += chunk.filtered
+        relabelled.update(chunk.relabelled)
+        for path, reason in chunk.doubts:
+            first, count = receipt.doubts.get(reason, (path, 0))
+            receipt.doubts[reason] = first, count + 1
+        if len(chunk):
+            yield chunk
 
 
-def weight_of(row: Row) -> int:
-    """Return roughly how many bytes a row holds."""
-    size = 0
-    for value in row.values.values():
-        if type(value) is np.ndarray:
-            size += value.nbytes or _weight_of_object(value)
-        elif type(value) is str:
-            size += len(value)
-        else:
-            size += (getattr(value, "nbytes", 0) or _weight_of_object(value)) + remembered_bytes(value)
-    return size
-
-
-def _weight_of_object(value: Any) -> int:
-    if isinstance(value, str | bytes):
-        return len(value)
-    if isinstance(value, list | tuple):
-        return len(value) and len(value) * (getattr(value[0], "nbytes", 0) or _weight_of_object(value[0]))
-    return 4 * getattr(value, "width", 1) * getattr(value, "height", 2)  # a PIL image, or a number
-
-
-def _encode(rows: list[Row], schema: Unischema, partition_by: list[str]) -> Iterator[tuple[Key, pa.Table]]:
+def _encode(chunk: Chunk, schema: Unischema, partition_by: list[str]) -> Iterator[tuple[Key, pa.Table]]:
     def column(name: str) -> pa.Array:
-        return encode_column(
-            schema.fields[name], [row.values[name] for row in rows], [row.where for row in rows]
-        )
+        return encode_column(schema.fields[name], chunk.columns[name], chunk.wheres)
 
-    runs: list[tuple[Key, int]] = [((), len(rows))]
+    counts: dict[Key, int] = {(): len(chunk)}
     if partition_by:
-        keys = list(zip(*(column(name).to_pylist() for name in partition_by), strict=True))
-        rank = {key: number for number, key in enumerate(dict.fromkeys(keys))}
-        order = sorted(range(len(rows)), key=lambda number: rank[keys[number]])
-        for key, row in dict(zip(keys, rows, strict=True)).items():
-            _check_folder_names(dict(zip(partition_by, key, strict=True)), row.where)
-        rows = [rows[number] for number in order]
-        runs = [(key, len(list(run))) for key, run in groupby(keys[number] for number in order)]
+        rows_of: dict[Key, list[int]] = {}
+        for number, key in enumerate(zip(*(column(name).to_pylist() for name in partition_by), strict=True)):
+            rows_of.setdefault(key, []).append(number)
+        for key, rows in rows_of.items():
+            _check_folder_names(dict(zip(partition_by, key, strict=True)), chunk.wheres[rows[-1]])
+        counts = {key: len(rows) for key, rows in rows_of.items()}
+        if len(counts) > 1:
+            chunk = chunk.take([number for rows in rows_of.values() for number in rows])
     fields = [field for field in schema.fields.values() if field.name not in partition_by]
     table = pa.Table.from_arrays([column(f.name) for f in fields], schema=pa.schema(map(arrow_field, fields)))
     start = 0
-    for key, count in runs:
+    for key, count in counts.items():
         yield key, table.slice(start, count)
         start += count
 

@@ -14,15 +14,16 @@ from imgparquet._build.destination import (
     inherited,
     inspect_destination,
 )
-from imgparquet._build.failure import while_committing, while_computing_a_bag, while_staging
-from imgparquet._build.listing import Listing, Rejection, Request
+from imgparquet._build.failure import while_committing, while_staging
+from imgparquet._build.listing import Listing, Request
+from imgparquet._build.chunk import Rejection
 from imgparquet._build.lost_originals import lost_originals
 from imgparquet._build.options import DEFAULT_MAX_REJECTED, DEFAULT_ROW_GROUP_MB, WriteOptions, write_options
-from imgparquet._build.pipeline import join_pipeline
+from imgparquet._build.steps import join_pipeline
 from imgparquet._build.resume import Earlier, Fingerprint, Unfinished, find_earlier, fingerprint_of, plan_of
 from imgparquet._dask.runner import Runner
 from imgparquet._build.source import Source, holders_in, list_inputs, parts_of, request_for
-from imgparquet._build.rows import BagOrigin, as_source
+from imgparquet._build.rows import as_source
 from imgparquet._build.split_guard import check_shared_files
 from imgparquet._build.stages import finish_files, write_slices
 from imgparquet._build.staging import Layout
@@ -217,7 +218,7 @@ def _stage(attempt: _Attempt, options: WriteOptions, runner: Runner, progress: b
 
     with (
         while_staging(build, base, resuming=options.resume, folder_is_new=not attempt.folder_existed),
-        while_computing_a_bag() if isinstance(origin, BagOrigin) else nullcontext(),
+        origin.explaining_errors(),
         _while_appending(folder) if appending else nullcontext(),
     ):
         light = listing.in_memory and not attempt.request.has_functions

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from imgparquet._build.listing import Row
-from imgparquet._build.steps import Step
+from imgparquet._build.chunk import NamedRow
+from imgparquet._build.steps import RowStep
 from imgparquet._check import whole_number
 from imgparquet._digests.fingerprint import digest
 from imgparquet._feature_store.catalog import check_name
@@ -29,7 +29,7 @@ from imgparquet.errors import ColumnError, OptionError, SchemaError
 
 
 @dataclass(frozen=True)
-class AssignSplit(Step):
+class AssignSplit(RowStep):
     """Hashes a column, or else the row's origin, which keeps the rows made from one input together."""
 
     names: list[str]
@@ -37,7 +37,7 @@ class AssignSplit(Step):
     by: str | None
     seed: int
 
-    def apply(self, row: Row) -> Iterable[Row]:
+    def apply_to_row(self, row: NamedRow) -> Iterable[dict[str, Any]]:
         if SPLIT_COLUMN in row.values:
             raise SchemaError(f"The column name {SPLIT_COLUMN!r} is kept for the splits. Rename that column.")
         if self.by is not None and self.by not in row.values:
@@ -48,9 +48,7 @@ class AssignSplit(Step):
         if isinstance(key, float) and key.is_integer():
             key = int(key)  # 3 and 3.0 are stored alike
         position = xxh3_64_intdigest(ascii((self.seed, key)).encode()) / 2**64
-        return (
-            Row(row.where, {**row.values, SPLIT_COLUMN: self.names[bisect_right(self.bounds, position)]}),
-        )
+        return (row.values | {SPLIT_COLUMN: self.names[bisect_right(self.bounds, position)]},)
 
     def digest(self) -> str:
         return digest(vars(self))

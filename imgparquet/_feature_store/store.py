@@ -13,13 +13,8 @@ from imgparquet._build.write import write_dataset
 from imgparquet._explore.describe import describe
 from imgparquet._feature_store.catalog import FEATURE_GROUP, TRAINING_DATASET, Catalog, Entry
 from imgparquet._feature_store.keys import check_primary_key
-from imgparquet._feature_store.splits import (
-    SPLIT_COLUMN,
-    assign_splits,
-    separate_splits,
-    split_folder,
-    with_split_field,
-)
+from imgparquet._feature_store.splits import assign_splits, separate_splits, split_folder, with_split_field
+from imgparquet._format.partitions import SPLIT_COLUMN
 from imgparquet._format.workspace import now
 from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
 from imgparquet._read.dataset import Dataset, open_dataset, view_of

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._build.listing import Listing, Origin, Request, Row
+from imgparquet._build.chunk import Chunk, RowNames
+from imgparquet._build.listing import Listing, Origin, Request
 from imgparquet._build.source import Source
 from imgparquet._digests.captured import details_of_lists
 from imgparquet._digests.fingerprint import digest
 from imgparquet._schema.original import own_copy
-from imgparquet._schema.values import array_with_mask, with_masked_as_none
+from imgparquet._schema.values import array_with_mask
 from imgparquet.errors import SourceError
 
 _SECONDS_PER_ROW = 2e-6
@@ -67,9 +68,13 @@ def _as_column(name: str, column: Any) -> Any:
     return column if isinstance(column, np.ndarray) else list(column)  # type: ignore[call-overload]
 
 
-def _read(part: tuple[range, dict[str, Any]], *, copy: bool) -> Iterator[Row]:
+def _read(part: tuple[range, dict[str, Any]], *, copy: bool) -> Iterator[Chunk]:
     numbers, columns = part
-    may_be_masked = any(type(column) is not np.ndarray for column in columns.values())
-    for number, values in zip(numbers, zip(*columns.values(), strict=True), strict=True):
-        row = dict(zip(columns, map(own_copy, values) if copy else values, strict=True))
-        yield Row(f"row {number}", with_masked_as_none(row) if may_be_masked else row)
+    chunk = Chunk.of_columns(columns, RowNames(numbers))
+    return with_own_rows(chunk) if copy else iter([chunk])
+
+
+def with_own_rows(chunk: Chunk) -> Iterator[Chunk]:
+    """Yield a copy of each row, so that a function that works in place leaves the user's data alone."""
+    for where, values in chunk.rows():
+        yield Chunk.of_row(where, {name: own_copy(value) for name, value in values.items()})

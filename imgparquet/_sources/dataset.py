@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._build.listing import Hint, Listing, Origin, Request, Row
+from imgparquet._build.chunk import CHUNK_BYTES, CHUNK_ROWS, Chunk, RowNames
+from imgparquet._build.listing import Listing, Origin, Request
 from imgparquet._build.source import Source
 from imgparquet._digests.captured import contents_digest
 from imgparquet._digests.fingerprint import digest
@@ -21,7 +22,7 @@ from imgparquet._schema.codecs import (
     ScalarCodec,
 )
 from imgparquet._schema.roles import may_be_ragged
-from imgparquet._schema.unischema import UnischemaField
+from imgparquet._schema.unischema import Hint, UnischemaField
 from imgparquet._sources.dataset_cells import embeds_files, has_encoded_cells, read_with_cells
 from imgparquet._sources.pieces import copying_seconds, suits_threads
 from imgparquet.errors import OptionError
@@ -29,6 +30,7 @@ from imgparquet.errors import OptionError
 _DECODING_SECONDS_PER_BYTE = 2e-8
 _SAMPLED_ROWS = 8
 _SAMPLED_LISTS = 64
+_UNEVEN_BATCH_ROWS = 8
 _WINDOW_MB = 64
 
 
@@ -64,9 +66,16 @@ class DatasetOrigin(Origin):
         cuts = request.cut(len(ds), seconds=seconds, output_bytes=size)
         if not request.num_slices and len(cuts) > 1:
             cuts = _at_row_groups(cuts, view_of(ds).cut_by_row_group())
+        # The first rows say nothing of the others' sizes, if those vary.
+        is_even = all(None not in field.shape for field in fields)
+        batch_size = min(
+            CHUNK_ROWS if is_even else _UNEVEN_BATCH_ROWS, CHUNK_BYTES * len(ds) // max(1, decoded) + 1
+        )
         return Listing(
             slices=cuts,
-            read=partial(read_with_cells, ds, decode=request.has_functions) if keeps else partial(_read, ds),
+            read=partial(read_with_cells, ds, decode=request.has_functions)
+            if keeps
+            else partial(_read, ds, batch_size),
             fingerprint={
                 "inputs": digest(view_of(ds).snapshot.id, view_of(ds).digest),
                 **({"keep_encoded": "True"} if keeps else {}),
@@ -125,9 +134,9 @@ def _hint(field: UnischemaField, keep_encoded: bool) -> Hint:
     return Hint(None, field.classes, replace(field, codec=None))  # type: ignore[arg-type]
 
 
-def _read(ds: Dataset, positions: range) -> Iterator[Row]:
+def _read(ds: Dataset, batch_size: int, positions: range) -> Iterator[Chunk]:
     # Tasks already fill the cores, so the reader starts no threads to decode.
     rows = ds.subset(slice(positions.start, positions.stop))
-    with rows.reader(threads=0, window_mb=_WINDOW_MB) as reader:
-        for position, values in zip(positions, reader, strict=True):
-            yield Row(f"row {position}", values)
+    with rows.reader(batch_size=batch_size, threads=0, window_mb=_WINDOW_MB) as reader:
+        for start, batch in zip(range(0, len(positions), batch_size), reader, strict=True):
+            yield Chunk.of_columns(batch, RowNames(positions[start : start + batch_size]))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._build.listing import Row
+from imgparquet._build.chunk import Chunk
 from imgparquet._interop.image_codecs import HuggingFaceImageCodec
 from imgparquet._read.dataset import Dataset, view_of
 from imgparquet._read.io.table import rows_of
@@ -36,7 +36,7 @@ def embeds_files(field: UnischemaField) -> bool:
     return is_rgb and field.codec == HuggingFaceImageCodec()
 
 
-def read_with_cells(ds: Dataset, positions: range, *, decode: bool) -> Iterator[Row]:
+def read_with_cells(ds: Dataset, positions: range, *, decode: bool) -> Iterator[Chunk]:
     """With `decode`, values are arrays that remember their cells. Without, they are the cells."""
     fields = ds.schema.fields
     kept = [name for name, field in fields.items() if has_encoded_cells(field) or embeds_files(field)]
@@ -54,7 +54,7 @@ def read_with_cells(ds: Dataset, positions: range, *, decode: bool) -> Iterator[
                 }
             except (DamagedDatasetError, ImageError):
                 values = ds[position]  # the reader names the row and the file, or knows better
-            yield Row(f"row {position}", {name: values[name] for name in fields})
+            yield Chunk.of_row(f"row {position}", {name: values[name] for name in fields})
 
 
 def _value_of(field: UnischemaField, cell: Any, decode: bool) -> Any:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from imgparquet._build.listing import Listing, Origin, Request, Row
+from imgparquet._build.chunk import Chunk, RowNames
+from imgparquet._build.listing import Listing, Origin, Request
 from imgparquet._build.source import Source
 from imgparquet._digests.fingerprint import digest
 from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
@@ -78,12 +79,14 @@ class _Idx(Origin):
             ]
             for cut in cuts
         ]
+        packed = inputs.pack(slices, request)
         return Listing(
-            slices=inputs.pack(slices, request),
+            slices=packed,
             read=partial(_read, self.places, headers),
             fingerprint={"inputs": digest(inputs.identity)},
             sizes=[len(cut) for cut in cuts],
             needs=inputs.needed_by_workers(),
+            in_turn=isinstance(packed, Iterator),
             in_memory=suits_threads(request, seconds),
         )
 
@@ -149,15 +152,15 @@ def _parse_header(url: str, head: bytes) -> _Header:
     return _Header(np.dtype(_DTYPES[head[2]]), sizes[0], tuple(sizes[1:]))
 
 
-def _read(places: Sequence[Folder], headers: Sequence[_Header], part: Any) -> Iterator[Row]:
+def _read(places: Sequence[Folder], headers: Sequence[_Header], part: Any) -> Iterator[Chunk]:
     names = ("image", "label")[: len(headers)]
-    columns = []
+    columns: list[Any] = []
     for piece, data in contents(places, part):
         header = headers[piece.file]
         widen = names[piece.file] == "label" and header.dtype.kind in "iu"
         values = np.frombuffer(data, header.dtype).reshape(-1, *header.shape)
         columns.append(values.astype(np.int64 if widen else header.dtype.newbyteorder("=")))
         if len(columns) == len(names):
-            for number, row in enumerate(zip(*columns, strict=True), piece.first):
-                yield Row(f"row {number}", dict(zip(names, row, strict=True)))
+            numbers = range(piece.first, piece.first + len(values))
+            yield Chunk(dict(zip(names, columns, strict=True)), RowNames(numbers))
             columns = []

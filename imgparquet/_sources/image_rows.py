@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from imgparquet._build.listing import Doubt, Rejection, Row
+from imgparquet._build.chunk import Chunk, Doubt, Rejection
 from imgparquet._images.geometry import affine
 from imgparquet._images.options import DecodeOptions
 from imgparquet._schema.original import remember_file
@@ -39,7 +39,7 @@ class ImageRows:
         columns |= {name: _number_column(values) for name, values in numbers.items()}
         return pa.Table.from_arrays(list(columns.values()), names=list(columns))
 
-    def __call__(self, part: pa.Table) -> Iterator[Row | Rejection | Doubt]:
+    def __call__(self, part: pa.Table) -> Iterator[Chunk]:
         from imgparquet._images.decode import decode
 
         files = _files_in(part, "image", self.images)
@@ -75,15 +75,15 @@ class ImageRows:
                     "memory or fewer workers, or lower max_pixels to leave out the largest images."
                 ) from error
             except ImageError as error:
-                yield Rejection(path, str(error))
+                yield Chunk({}, (), [Rejection(path, str(error))])
                 continue
             if self.geometry:
                 values.update(original_size=np.array(size, np.int64), affine=affine(size, options))
             if self.others and row is not None:
                 values.update(self.others.row(row))
             if doubt or mask_doubt:
-                yield from (Doubt(path, reason) for reason in (doubt, mask_doubt) if reason)
-            yield Row(path, values)
+                yield Chunk({}, (), doubts=[Doubt(path, reason) for reason in (doubt, mask_doubt) if reason])
+            yield Chunk.of_row(path, values)
 
     def _decode_mask(self, data: Fetched, image_size: tuple[int, int]) -> tuple[np.ndarray, str | None]:
         from imgparquet._images.masks import decode_mask

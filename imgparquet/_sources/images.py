@@ -11,13 +11,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from xxhash import xxh3_128
 
-from imgparquet._build.listing import Hint, Listing, Origin, Rejection, Request
+from imgparquet._build.chunk import Rejection
+from imgparquet._build.listing import Listing, Origin, Request
 from imgparquet._build.source import Source
 from imgparquet._digests.fingerprint import digest
 from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
 from imgparquet._fs.names import is_image
 from imgparquet._images.options import DEFAULT_MAX_PIXELS, IMAGE_EXTENSIONS, DecodeOptions, decode_options
 from imgparquet._schema.codecs import Codec, CompressedImageCodec, NdarrayCodec, image_file_codec
+from imgparquet._schema.unischema import Hint
 from imgparquet._sources.files import File, Found, path_of, to_bytes
 from imgparquet._sources.finding import Root, find_files
 from imgparquet._sources.image_order import row_order, with_few_passes, within_windows

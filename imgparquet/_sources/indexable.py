@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._build.listing import Listing, Origin, Request, Row
+from imgparquet._build.chunk import Chunk
+from imgparquet._build.listing import Listing, Origin, Request
 from imgparquet._build.source import Source
 from imgparquet._build.steps import function_failure
 from imgparquet._digests.fingerprint import digest, function_digest
-from imgparquet._schema.values import array_with_mask, is_masked_array, with_masked_as_none
+from imgparquet._schema.values import array_with_mask, is_masked_array
 from imgparquet.errors import OptionError, UserFunctionError
 
 _SECONDS_PER_ITEM = 0.002
@@ -40,8 +41,8 @@ class _Indexable(Origin):
 
     def list(self, request: Request) -> Listing:
         count = len(self.dataset)
-        first = next(self._read(range(1))).values if count else {}
-        size = count * sum(getattr(value, "nbytes", 8) for value in first.values())
+        first = next(self._read(range(1))).columns if count else {}
+        size = count * sum(getattr(value, "nbytes", 8) for (value,) in first.values())
         cuts = request.cut(count, seconds=count * _SECONDS_PER_ITEM, output_bytes=size)
         return Listing(
             slices=cuts,
@@ -56,7 +57,7 @@ class _Indexable(Origin):
     def holders(self) -> dict[str, Any]:
         return {f"the dataset {type(self.dataset).__name__}": self.dataset, "to_row": self.to_row}
 
-    def _read(self, indices: range) -> Iterator[Row]:
+    def _read(self, indices: range) -> Iterator[Chunk]:
         for index in indices:
             where = f"item {index}"
             try:
@@ -66,13 +67,13 @@ class _Indexable(Origin):
                     f"The dataset {type(self.dataset).__name__} raised {type(error).__name__} "
                     f"on {where}: {error}"
                 ) from error
-            yield Row(where, self._row(item, where))
+            yield Chunk.of_row(where, self._row(item, where))
 
     def _row(self, item: Any, where: str) -> dict[str, Any]:
         try:
             row = self.to_row(item)
             if isinstance(row, Mapping):
-                return with_masked_as_none({name: _as_numpy(value) for name, value in row.items()})
+                return {name: _as_numpy(value) for name, value in row.items()}
         except Exception as error:
             raise function_failure("to_row", self.to_row, where, error) from error
         raise UserFunctionError(

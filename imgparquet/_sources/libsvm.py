@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._build.listing import Listing, Origin, Request, Row
+from imgparquet._build.chunk import Chunk
+from imgparquet._build.listing import Listing, Origin, Request
 from imgparquet._build.source import Source
 from imgparquet._digests.fingerprint import digest
 from imgparquet._fs.folder import Entry, Folder, StorageOptions, Url, open_folder
@@ -80,8 +81,9 @@ class _Libsvm(Origin):
         size = scan.rows * width * 8
         seconds = copying_seconds(scan.rows, size) + scan.text_bytes * _SECONDS_PER_TEXT_BYTE
         cuts = request.cut(scan.rows, seconds=seconds, output_bytes=max(size, scan.text_bytes))
+        slices = inputs.pack(_slices(inputs, scan, cuts), request)
         return Listing(
-            slices=inputs.pack(_slices(inputs, scan, cuts), request),
+            slices=slices,
             read=partial(
                 _read,
                 inputs.places,
@@ -95,6 +97,7 @@ class _Libsvm(Origin):
             sizes=[len(cut) for cut in cuts],
             ignored=ignored,
             needs=inputs.needed_by_workers(),
+            in_turn=isinstance(slices, Iterator),
             in_memory=suits_threads(request, seconds),
         )
 
@@ -193,11 +196,11 @@ def _split(inputs: InputFiles, piece: Piece, before_rows: Sequence[int]) -> list
     return [Piece(piece.file, offsets[a], offsets[b], piece.first + a) for a, b in pairwise(bounds)]
 
 
-def _read(places: Sequence[Folder], parsers: Sequence[Parser], label_type: Any, part: Any) -> Iterator[Row]:
+def _read(places: Sequence[Folder], parsers: Sequence[Parser], label_type: Any, part: Any) -> Iterator[Chunk]:
     for piece, text in contents(places, part):
         parser = parsers[piece.file]
         name = parser.url.rpartition("/")[2]
         lines = list(data_lines(text.splitlines(), piece.first))
         for line, features in zip(lines, parser.features(lines), strict=True):
             label = label_type(parser.label(line))
-            yield Row(f"{name}, line {line.number}", {"features": features, "label": label})
+            yield Chunk.of_row(f"{name}, line {line.number}", {"features": features, "label": label})
