@@ -4,14 +4,13 @@ import re
 from dataclasses import replace
 
 from imgparquet._build.inference import Blueprint
-from imgparquet._schema.unischema import Hint
 from imgparquet._build.options import WriteOptions
-from imgparquet._schema.dtypes import kind_of
-from imgparquet._schema.revision import revised
-from imgparquet._schema.unischema import UnischemaField
+from imgparquet._format.snapshot import METADATA, Snapshot, latest_snapshot
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.housekeeping import is_housekeeping
-from imgparquet._format.snapshot import METADATA, Snapshot, latest_snapshot
+from imgparquet._schema.dtypes import kind_of
+from imgparquet._schema.revision import revised
+from imgparquet._schema.unischema import Hint, UnischemaField
 from imgparquet._text import some_of
 from imgparquet.errors import AlreadyExistsError, SchemaError
 

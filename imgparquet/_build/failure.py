@@ -5,10 +5,10 @@ from contextlib import contextmanager, suppress
 
 from imgparquet._build.resume import committed_snapshot
 from imgparquet._build.task import build_is_gone
-from imgparquet._format.workspace import Workspace
 from imgparquet._format.commit import START_AFRESH
 from imgparquet._format.snapshot import METADATA, Snapshot
-from imgparquet.errors import ConflictError, ImgParquetError, NotFoundError, SchemaError, UserFunctionError
+from imgparquet._format.workspace import Workspace
+from imgparquet.errors import ConflictError, ImgParquetError, NotFoundError, SchemaError
 
 _HOW_TO_RESUME = "Finished work is kept. To continue, run the same build with resume=True (--resume)."
 

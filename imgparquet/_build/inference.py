@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from imgparquet._schema.unischema import Hint
 from imgparquet._build.chunk import Chunk, Values
 from imgparquet._schema.codecs import ImageFileCodec, NdarrayCodec, ScalarCodec
 from imgparquet._schema.dtypes import common_dtype, dtype_name, kind_of, normalize_dtype
 from imgparquet._schema.original import EncodedCell, untouched_cell
 from imgparquet._schema.revision import revised, revision_of
-from imgparquet._schema.unischema import Unischema, UnischemaField, field_from_dict, field_to_dict
+from imgparquet._schema.unischema import Hint, Unischema, UnischemaField, field_from_dict, field_to_dict
 from imgparquet._schema.values import as_array, is_empty_list
 from imgparquet._text import printable, some_of
 from imgparquet.errors import SchemaError
@@ -101,7 +100,9 @@ def _observe(name: str, values: Values, wheres: Sequence[str]) -> Seen:
             examples.setdefault(id(value.field), row)
             cell = cell or value
         else:
-            is_plain = (kind is np.ndarray or isinstance(value, np.ndarray | np.generic)) and not value.dtype.hasobject
+            is_plain = (
+                kind is np.ndarray or isinstance(value, np.ndarray | np.generic)
+            ) and not value.dtype.hasobject
             array = value if is_plain else as_array(value, name, wheres[row])
             examples.setdefault((array.dtype, array.shape), row)
             if kind is not np.ndarray:

@@ -7,21 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._digests.fingerprint import digest
-from imgparquet._schema.unischema import Hint
-from imgparquet._build.chunk import Rejection
-from imgparquet._build.steps import Step
-from imgparquet._digests.fingerprint import digest
-from imgparquet._schema.unischema import Hint
 from imgparquet._build.chunk import NamedRow, Rejection
 from imgparquet._build.steps import RowStep
+from imgparquet._digests.fingerprint import digest
+from imgparquet._fs.folder import StorageOptions
+from imgparquet._schema.unischema import Hint, UnischemaField
+from imgparquet._schema.values import as_array
 from imgparquet._tables.cells import typed_cells
 from imgparquet._tables.keys import Clues, KeyIndex, check_guessed_key, file_name_columns, key_text
 from imgparquet._tables.reading import check_table, is_dataset, open_if_dataset, read_table
 from imgparquet._tables.table import KEY_HEADERS, StoredColumn, Table, is_missing
-from imgparquet._schema.unischema import UnischemaField
-from imgparquet._schema.values import as_array
-from imgparquet._fs.folder import StorageOptions
 from imgparquet._text import printable, some_of
 from imgparquet.errors import ColumnError, ImgParquetWarning, OptionError, SchemaError, SourceError
 

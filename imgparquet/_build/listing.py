@@ -1,18 +1,16 @@
 """What every kind of source gives a build: slices of input, and a way to read one."""
 
-from imgparquet._schema.unischema import Hint
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
 from math import ceil
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from imgparquet._build.chunk import Chunk, Rejection
-from contextlib import AbstractContextManager, nullcontext
-from imgparquet._schema.codecs import Codec
-from imgparquet._schema.unischema import UnischemaField
 from imgparquet._fs.folder import Folder
+from imgparquet._schema.unischema import Hint
 
 # More slices keep more cores busy, but each is a file that every reader has to open. So the first 16 come
 # at a tenth of a second each, 64 at a second each, and past that they grow to a size that suits a Parquet
@@ -23,8 +21,6 @@ MAX_SLICE_BYTES = 256 * 2**20
 _MAX_SLICE_SECONDS = 120
 # What a user's function costs is unknown, so it is given this much per input.
 _FUNCTION_SECONDS = 0.004
-
-
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,9 @@ def lost_originals(
     for part in (origin, *steps):
         if not isinstance(ds := getattr(part, "dataset", None), Dataset):
             continue
-        for field in (field for field in ds.schema.fields.values() if isinstance(field.codec, ImageFileCodec)):
+        for field in (
+            field for field in ds.schema.fields.values() if isinstance(field.codec, ImageFileCodec)
+        ):
             copy = written.get(field.name) or _renamed(field, written, ds.schema.fields)
             is_file = copy is not None and isinstance(copy.codec, ImageFileCodec)
             if copy is None or (copy.name in declared and not appending and not is_file):

@@ -14,20 +14,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from imgparquet._build.inference import Observation
-from imgparquet._dask.tasks import stop_requested
 from imgparquet._build.staging import FileStager, Key, Layout
 from imgparquet._build.task import MAX_PARTITIONS, Job, Receipt, hand_in
+from imgparquet._dask.tasks import stop_requested
+from imgparquet._format.commit import not_whole
+from imgparquet._format.footer import UNISCHEMA_KEY
+from imgparquet._format.snapshot import DataFile
+from imgparquet._format.workspace import Workspace
+from imgparquet._fs.ranges import open_parquet
 from imgparquet._schema.codecs import ImageFileCodec
 from imgparquet._schema.decoding import decode_column
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.encoding import arrow_field, encode_column
 from imgparquet._schema.revision import revised
 from imgparquet._schema.unischema import Unischema, UnischemaField
-from imgparquet._format.workspace import Workspace
-from imgparquet._format.commit import not_whole
-from imgparquet._format.footer import UNISCHEMA_KEY
-from imgparquet._fs.ranges import open_parquet
-from imgparquet._format.snapshot import DataFile
 from imgparquet._text import some_of
 from imgparquet.errors import ImgParquetError, SchemaError
 

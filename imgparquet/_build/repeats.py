@@ -5,11 +5,11 @@ from dataclasses import replace
 from itertools import islice
 
 from imgparquet._digests.captured import contents_digest
-from imgparquet._read.dataset import Dataset, dataset_of
 from imgparquet._format.commit import Change
 from imgparquet._format.deletion import PART
-from imgparquet._fs.folder import Folder
 from imgparquet._format.snapshot import BuildRecord, DataFile, Snapshot
+from imgparquet._fs.folder import Folder
+from imgparquet._read.dataset import Dataset, dataset_of
 from imgparquet._text import counted
 from imgparquet.errors import NotFoundError
 

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from imgparquet._digests.captured import Captured
-from imgparquet._digests.fingerprint import digest
 from imgparquet._build.listing import Listing
 from imgparquet._build.options import WriteOptions
 from imgparquet._build.steps import Step
-from imgparquet._format.workspace import Workspace, workspaces_in, is_settled
+from imgparquet._digests.captured import Captured
+from imgparquet._digests.fingerprint import digest
 from imgparquet._format.commit import snapshots_after, tidy_up
-from imgparquet._fs.folder import Folder
 from imgparquet._format.snapshot import BuildRecord, Snapshot, read_snapshot
+from imgparquet._format.workspace import Workspace, is_settled, workspaces_in
+from imgparquet._fs.folder import Folder
 from imgparquet.errors import ConflictError
 
 _PLAN_VERSION = 1

@@ -3,25 +3,19 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, starmap
 from typing import Any
 
-from imgparquet._digests.captured import details_of_lists
-from imgparquet._digests.fingerprint import digest
-from imgparquet._build.listing import MAX_SLICE_BYTES
-from imgparquet._build.listing import Listing
-from imgparquet._build.listing import Origin
-from imgparquet._build.listing import Request
-from imgparquet._digests.captured import details_of_lists
-from imgparquet._digests.fingerprint import digest
-from imgparquet._build.listing import MAX_SLICE_BYTES, Listing, Origin, Request
 from imgparquet._build.chunk import Chunk, NamedRow, weight_of
+from imgparquet._build.listing import MAX_SLICE_BYTES, Listing, Origin, Request
 from imgparquet._build.source import Source
-from imgparquet._schema.original import own_copy
+from imgparquet._digests.captured import details_of_lists
+from imgparquet._digests.fingerprint import digest
 from imgparquet._format.workspace import new_id
+from imgparquet._schema.original import own_copy
 from imgparquet.errors import ImgParquetError, SourceError, UserFunctionError
-from contextlib import contextmanager
 
 _SECONDS_PER_ROW = 5e-6
 
@@ -83,7 +77,9 @@ class _Rows(Origin):
         if not isinstance(self.rows, Sequence) and not request.num_slices:
             # What an iterator holds is unknown until it is used up, so it never matches an earlier build.
             slices: Iterable[Any] = _slices_as_they_come(self.rows)
-            return Listing(slices, iter, {"inputs": new_id()}, is_recognizable=False, in_turn=True, in_memory=True)
+            return Listing(
+                slices, iter, {"inputs": new_id()}, is_recognizable=False, in_turn=True, in_memory=True
+            )
         rows = [values for _, values in _numbered(self.rows, 0, copy=not isinstance(self.rows, Sequence))]
         size = len(rows) and len(rows) * weight_of(rows[0].values())
         cuts = request.cut(len(rows), seconds=len(rows) * _SECONDS_PER_ROW, output_bytes=size)

@@ -8,26 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from imgparquet._dask.tasks import Box
-from imgparquet._build.listing import Listing
-from imgparquet._build.listing import Origin
 from imgparquet._build.chunk import Rejection
-from imgparquet._build.listing import Request
-from imgparquet._build.steps import Pipeline
-from imgparquet._build.steps import join_pipeline
-from imgparquet._dask.tasks import Box
 from imgparquet._build.listing import Listing, Origin, Request
-from imgparquet._build.chunk import Rejection
-from imgparquet._build.steps import Pipeline, join_pipeline
-from imgparquet._build.steps import Filter, FunctionStep, Map, Select, Step, has_map
-from imgparquet._schema.original import EncodedCell
+from imgparquet._build.steps import Filter, FunctionStep, Map, Pipeline, Select, Step, has_map, join_pipeline
+from imgparquet._dask.tasks import Box
 from imgparquet._fs.folder import StorageOptions
+from imgparquet._schema.original import EncodedCell
 from imgparquet._text import counted
 from imgparquet.errors import ImgParquetWarning, OptionError, SourceError
 
 if TYPE_CHECKING:
     from dask.bag import Bag
-
 
 
 class Source:
@@ -146,7 +137,10 @@ def _good_rows(pipeline: Box, part: Box) -> list[dict[str, Any]]:
     chunks = list(joined.chunks(part.value))
     _warn_of([rejection for chunk in chunks for rejection in chunk.rejections])
     return [
-        {name: np.asarray(value) if isinstance(value, EncodedCell) else value for name, value in row.values.items()}
+        {
+            name: np.asarray(value) if isinstance(value, EncodedCell) else value
+            for name, value in row.values.items()
+        }
         for chunk in chunks
         for row in chunk.rows()
     ]

@@ -2,9 +2,9 @@
 
 import os
 
-from imgparquet._fs.folder import Folder, open_folder
 from imgparquet._format.partitions import SPLIT_COLUMN
 from imgparquet._format.snapshot import Snapshot, latest_snapshot
+from imgparquet._fs.folder import Folder, open_folder
 from imgparquet.errors import AlreadyExistsError
 
 _SPLIT_FOLDER = f"{SPLIT_COLUMN}="

@@ -1,20 +1,18 @@
 """A started build's stages: write the slices, regroup what needs it, and say what to commit."""
 
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
-from tqdm import tqdm
 
 from imgparquet._build.listing import Listing
 from imgparquet._build.regroup import RegroupJob, Rewrite, plan_files, rewrite_files, rewrite_tasks
-from imgparquet._dask.runner import Runner, is_process_local, progress_bar
 from imgparquet._build.tally import Tally, inputs_of
 from imgparquet._build.task import Job, Receipt, SpooledSlice, write_slice
-from imgparquet._schema.unischema import Unischema
-from imgparquet._format.workspace import Workspace
+from imgparquet._dask.runner import Runner, is_process_local, progress_bar
 from imgparquet._format.snapshot import DataFile
+from imgparquet._format.workspace import Workspace
+from imgparquet._schema.unischema import Unischema
 
 _SPOOLED_AT_ONCE_BYTES = 32 * 2**20
 

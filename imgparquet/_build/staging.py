@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from imgparquet._schema.unischema import Unischema
-from imgparquet._format.workspace import Workspace, new_id
 from imgparquet._format.parquet_writer import DataFileWriter
 from imgparquet._format.snapshot import DataFile
+from imgparquet._format.workspace import Workspace, new_id
+from imgparquet._schema.unischema import Unischema
 
 # The values of the partition columns; empty for an unpartitioned dataset.
 Key = tuple[Any, ...]

@@ -5,19 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from imgparquet._digests.fingerprint import digest, function_digest
-from imgparquet._schema.unischema import Hint
-from imgparquet._build.chunk import Rejection
 import numpy as np
 
 from imgparquet._build.chunk import Chunk, NamedRow, Rejection
-from imgparquet._digests.fingerprint import digest
-from imgparquet._digests.fingerprint import function_digest
-from imgparquet._schema.unischema import Hint
 from imgparquet._build.listing import Listing
+from imgparquet._digests.fingerprint import digest, function_digest
 from imgparquet._schema.original import own_copy
-from imgparquet._text import are_own_numbers
-from imgparquet._text import printable, some_of
+from imgparquet._schema.unischema import Hint
+from imgparquet._text import are_own_numbers, printable, some_of
 from imgparquet.errors import ColumnError, OptionError, UserFunctionError
 
 
@@ -243,7 +238,9 @@ def _through(step: Step, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
 
 def _differs(row: Chunk, result: Chunk, column: str) -> bool:
     before, after = row.columns[column][0], result.columns.get(column, [None])[0]
-    is_same = type(before) is type(after) is np.int64 and before == after  # spares most rows the slow comparison
+    is_same = (
+        type(before) is type(after) is np.int64 and before == after
+    )  # spares most rows the slow comparison
     return not (is_same or after is None or np.array_equal(after, before))
 
 

@@ -5,9 +5,9 @@ from functools import reduce
 
 from tqdm import tqdm
 
+from imgparquet._build.chunk import Rejection
 from imgparquet._build.inference import Observation, unify
 from imgparquet._build.listing import Listing
-from imgparquet._build.chunk import Rejection
 from imgparquet._build.regroup import check_partition_count
 from imgparquet._build.staging import Key
 from imgparquet._build.task import Job, Receipt

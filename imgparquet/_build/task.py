@@ -2,30 +2,22 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
-from imgparquet._build.inference import Blueprint, Observation, Seen, unify
-from imgparquet._build.chunk import Doubt
-from imgparquet._build.chunk import Rejection
-from imgparquet._build.steps import Pipeline
-from imgparquet._dask.tasks import stop_requested
 from imgparquet._build.chunk import Chunk, Rejection, evened
+from imgparquet._build.inference import Blueprint, Observation, Seen, unify
+from imgparquet._build.staging import FileStager, Key, Layout, StagedFile
 from imgparquet._build.steps import Pipeline
 from imgparquet._dask.tasks import stop_requested
-from imgparquet._build.staging import FileStager, Key, Layout, StagedFile
+from imgparquet._format.partitions import MAX_FOLDER_BYTES, folder_name
+from imgparquet._format.snapshot import DataFile
+from imgparquet._format.workspace import Workspace
 from imgparquet._schema.codecs import ScalarCodec
 from imgparquet._schema.dtypes import dtype_name, kind_of
 from imgparquet._schema.encoding import arrow_field, encode_column
-from imgparquet._schema.original import remembered_bytes
 from imgparquet._schema.unischema import Unischema
-from imgparquet._schema.values import with_masked_as_none
-from imgparquet._format.workspace import Workspace
-from imgparquet._format.partitions import MAX_FOLDER_BYTES, folder_name
-from imgparquet._format.snapshot import DataFile
 from imgparquet._text import printable, some_of
 from imgparquet.errors import ConflictError, SchemaError
 
@@ -64,7 +56,12 @@ class Receipt:
         files = [
             {"file": vars(staged.file), "keys": staged.keys, "seen": seen} for staged, seen in self.files
         ]
-        return {"files": files, "rejections": self.rejections, "filtered": self.filtered, "doubts": self.doubts}
+        return {
+            "files": files,
+            "rejections": self.rejections,
+            "filtered": self.filtered,
+            "doubts": self.doubts,
+        }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Receipt":

@@ -6,17 +6,16 @@ from dataclasses import replace
 import pyarrow as pa
 from xxhash import xxh3_64
 
-from imgparquet._dask.runner import Runner
-from imgparquet._dask.runner import progress_bar
 from imgparquet._build.task import Receipt
+from imgparquet._dask.runner import Runner, progress_bar
 from imgparquet._format.agreement import SnapshotMismatchError, check_agreement
-from imgparquet._format.workspace import Workspace, workspaces_in
 from imgparquet._format.commit import START_AFRESH, not_whole
 from imgparquet._format.deletion import PART, own_entries
-from imgparquet._fs.folder import Folder
 from imgparquet._format.parquet_writer import checksum_of
-from imgparquet._fs.ranges import open_parquet
 from imgparquet._format.snapshot import DataFile, Snapshot, latest_snapshot, read_rejections, rejections_name
+from imgparquet._format.workspace import Workspace, workspaces_in
+from imgparquet._fs.folder import Folder
+from imgparquet._fs.ranges import open_parquet
 from imgparquet.errors import DamagedDatasetError, NotFoundError, StorageError
 
 _BLOCK_BYTES = 16 * 2**20

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from imgparquet._digests.captured import capturing
+from imgparquet._build.chunk import Rejection
 from imgparquet._build.destination import (
     blueprint_for,
     check_mode,
@@ -16,27 +16,26 @@ from imgparquet._build.destination import (
 )
 from imgparquet._build.failure import while_committing, while_staging
 from imgparquet._build.listing import Listing, Request
-from imgparquet._build.chunk import Rejection
 from imgparquet._build.lost_originals import lost_originals
 from imgparquet._build.options import DEFAULT_MAX_REJECTED, DEFAULT_ROW_GROUP_MB, WriteOptions, write_options
-from imgparquet._build.steps import join_pipeline
 from imgparquet._build.resume import Earlier, Fingerprint, Unfinished, find_earlier, fingerprint_of, plan_of
-from imgparquet._dask.runner import Runner
-from imgparquet._build.source import Source, holders_in, list_inputs, parts_of, request_for
 from imgparquet._build.rows import as_source
+from imgparquet._build.source import Source, holders_in, list_inputs, parts_of, request_for
 from imgparquet._build.split_guard import check_shared_files
 from imgparquet._build.stages import finish_files, write_slices
 from imgparquet._build.staging import Layout
-from imgparquet._build.steps import has_map
+from imgparquet._build.steps import has_map, join_pipeline
 from imgparquet._build.tally import Tally, commonest_reasons
 from imgparquet._build.task import Job, check_schema, write_slice
 from imgparquet._build.verify import forget_damaged_work
+from imgparquet._dask.runner import Runner
+from imgparquet._digests.captured import capturing
+from imgparquet._format.commit import Change, commit, tidy_up
+from imgparquet._format.snapshot import BuildRecord, Snapshot, latest_snapshot
+from imgparquet._format.workspace import new_workspace
+from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
 from imgparquet._images.raster import Revised
 from imgparquet._schema.unischema import Unischema, UnischemaField
-from imgparquet._format.workspace import new_workspace
-from imgparquet._format.commit import Change, commit, tidy_up
-from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
-from imgparquet._format.snapshot import BuildRecord, Snapshot, latest_snapshot
 from imgparquet._text import counted
 from imgparquet.errors import (
     ImgParquetError,
