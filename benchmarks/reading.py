@@ -17,7 +17,8 @@ from harness import verdict
 
 import imgparquet as ip
 from imgparquet._build.options import DEFAULT_ROW_GROUP_MB
-from imgparquet._format.snapshot import BuildRecord, DataFile, Snapshot, create_snapshot
+from imgparquet._format.manifest import DataFile, Manifest
+from imgparquet._format.snapshot import BuildRecord, Snapshot, create_snapshot
 from imgparquet._fs.folder import open_folder
 
 EPOCHS = 20
@@ -107,7 +108,8 @@ def simulate(folder: Path, rows: int, shape: tuple[int, ...]) -> int:
     fields = [ip.UnischemaField("image", np.uint8, shape), ip.UnischemaField("label", np.int64, ())]
     build = BuildRecord("0123456789abcdef", "", len(files) * file_rows, 0, 0, 0, [])
     create_snapshot(
-        open_folder(folder), Snapshot(1, build.id, ip.Unischema("simulated", fields), files, builds=[build])
+        open_folder(folder),
+        Snapshot(1, build.id, ip.Unischema("simulated", fields), Manifest.of(files), builds=[build]),
     )
     return len(files) * groups_per_file
 

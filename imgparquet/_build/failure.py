@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 
 from imgparquet._build.resume import committed_snapshot
 from imgparquet._build.task import build_is_gone
-from imgparquet._format.commit import START_AFRESH
+from imgparquet._format.operations import START_AFRESH
 from imgparquet._format.snapshot import METADATA, Snapshot
 from imgparquet._format.workspace import Workspace
 from imgparquet.errors import ConflictError, ImgParquetError, NotFoundError, SchemaError

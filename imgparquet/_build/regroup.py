@@ -17,9 +17,9 @@ from imgparquet._build.inference import Observation
 from imgparquet._build.staging import FileStager, Key, Layout
 from imgparquet._build.task import MAX_PARTITIONS, Job, Receipt, hand_in
 from imgparquet._dask.tasks import stop_requested
-from imgparquet._format.commit import not_whole
 from imgparquet._format.footer import UNISCHEMA_KEY
-from imgparquet._format.snapshot import DataFile
+from imgparquet._format.manifest import DataFile
+from imgparquet._format.operations import not_whole
 from imgparquet._format.workspace import Workspace
 from imgparquet._fs.ranges import open_parquet
 from imgparquet._schema.codecs import ImageFileCodec

@@ -5,9 +5,10 @@ from dataclasses import replace
 from itertools import islice
 
 from imgparquet._digests.captured import contents_digest
-from imgparquet._format.commit import Change
 from imgparquet._format.deletion import PART
-from imgparquet._format.snapshot import BuildRecord, DataFile, Snapshot
+from imgparquet._format.manifest import Manifest
+from imgparquet._format.operations import Write
+from imgparquet._format.snapshot import BuildRecord, Snapshot
 from imgparquet._fs.folder import Folder
 from imgparquet._read.dataset import Dataset, dataset_of
 from imgparquet._text import counted
@@ -20,12 +21,12 @@ _SEARCHED_ROWS = 64
 _SEARCHED_BUILDS = 16
 
 
-def build_with_same_rows(
-    change: Change, base: Snapshot, records: Sequence[BuildRecord]
-) -> BuildRecord | None:
+def build_with_same_rows(change: Write, base: Snapshot, records: Sequence[BuildRecord]) -> BuildRecord | None:
     """Return the one of these committed builds whose rows equal the staged ones, if any."""
-    folder = change.build.folder
-    staged = replace(base, schema=change.schema, partition_by=change.partition_by, files=change.staged)
+    folder = change.folder
+    staged = replace(
+        base, schema=change.schema, partition_by=change.partition_by, files=Manifest.of(change.staged)
+    )
     ours = dataset_of(folder, staged)
     try:
         for record in (record for record in records if record.rows == len(ours)):
@@ -86,9 +87,9 @@ def _repeated_start(ours: Dataset, builds: Iterator[Dataset]) -> str | None:
     return None
 
 
-def _files_of(snapshot: Snapshot, records: Sequence[BuildRecord]) -> list[DataFile]:
+def _files_of(snapshot: Snapshot, records: Sequence[BuildRecord]) -> Manifest:
     ids = {record.id for record in records}
-    return [file for file in snapshot.files if (match := PART.fullmatch(file.path)) and match["build"] in ids]
+    return snapshot.files.where(lambda path: (match := PART.fullmatch(path)) and match["build"] in ids)
 
 
 def _rows_of_build(folder: Folder, snapshot: Snapshot, record: BuildRecord) -> Dataset:

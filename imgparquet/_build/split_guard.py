@@ -35,4 +35,4 @@ def _snapshot_above_split(folder: Folder) -> Snapshot | None:
 def _has_splits(snapshot: Snapshot | None) -> bool:
     if snapshot is None or SPLIT_COLUMN in snapshot.partition_by:
         return False
-    return any(file.path.startswith(_SPLIT_FOLDER) for file in snapshot.files)
+    return any(path.startswith(_SPLIT_FOLDER) for path in snapshot.files.paths)

@@ -10,7 +10,7 @@ from imgparquet._build.regroup import RegroupJob, Rewrite, plan_files, rewrite_f
 from imgparquet._build.tally import Tally, inputs_of
 from imgparquet._build.task import Job, Receipt, SpooledSlice, write_slice
 from imgparquet._dask.runner import Runner, is_process_local, progress_bar
-from imgparquet._format.snapshot import DataFile
+from imgparquet._format.manifest import DataFile
 from imgparquet._format.workspace import Workspace
 from imgparquet._schema.unischema import Unischema
 

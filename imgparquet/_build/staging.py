@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from imgparquet._format.manifest import DataFile
 from imgparquet._format.parquet_writer import DataFileWriter
-from imgparquet._format.snapshot import DataFile
 from imgparquet._format.workspace import Workspace, new_id
 from imgparquet._schema.unischema import Unischema
 

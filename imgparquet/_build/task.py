@@ -11,8 +11,8 @@ from imgparquet._build.inference import Blueprint, Observation, Seen, unify
 from imgparquet._build.staging import FileStager, Key, Layout, StagedFile
 from imgparquet._build.steps import Pipeline
 from imgparquet._dask.tasks import stop_requested
+from imgparquet._format.manifest import DataFile
 from imgparquet._format.partitions import MAX_FOLDER_BYTES, folder_name
-from imgparquet._format.snapshot import DataFile
 from imgparquet._format.workspace import Workspace
 from imgparquet._schema.codecs import ScalarCodec
 from imgparquet._schema.dtypes import dtype_name, kind_of

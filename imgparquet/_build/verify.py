@@ -9,10 +9,17 @@ from xxhash import xxh3_64
 from imgparquet._build.task import Receipt
 from imgparquet._dask.runner import Runner, progress_bar
 from imgparquet._format.agreement import SnapshotMismatchError, check_agreement
-from imgparquet._format.commit import START_AFRESH, not_whole
 from imgparquet._format.deletion import PART, own_entries
+from imgparquet._format.manifest import DataFile, Manifest
+from imgparquet._format.operations import START_AFRESH, not_whole
 from imgparquet._format.parquet_writer import checksum_of
-from imgparquet._format.snapshot import DataFile, Snapshot, latest_snapshot, read_rejections, rejections_name
+from imgparquet._format.snapshot import (
+    ForeignSnapshot,
+    Snapshot,
+    latest_snapshot,
+    read_rejections,
+    rejections_name,
+)
 from imgparquet._format.workspace import Workspace, workspaces_in
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.ranges import open_parquet
@@ -24,16 +31,16 @@ _BLOCK_BYTES = 16 * 2**20
 def find_damage(folder: Folder, snapshot: Snapshot, runner: Runner) -> list[tuple[str, str]]:
     """Return the path of each damaged or missing file, with what is wrong."""
     folder = folder.uncached()
-    problems = _unlisted(folder) if snapshot.number else list(snapshot.lacks)
+    problems = list(snapshot.lacks) if isinstance(snapshot, ForeignSnapshot) else _unlisted(folder)
     with progress_bar(None, "Verifying", "files", total=len(snapshot.files)) as bar:
 
         def add(index: int, problem: str | None) -> None:
             bar.update()
             if problem:
-                problems.append((snapshot.files[index].path, problem))
+                problems.append((snapshot.files.paths[index], problem))
 
         runner.check_visible([folder])
-        shared = (folder, replace(snapshot, files=[]))
+        shared = (folder, replace(snapshot, files=Manifest.of([])))
         runner.run(_check_file, shared, dict(enumerate(snapshot.files)), add, prefer_threads=True)
     for record in snapshot.builds:
         try:
@@ -80,7 +87,7 @@ def _unlisted(folder: Folder) -> list[tuple[str, str]]:
     unfinished = {build.id for build in workspaces_in(folder)}
     latest = latest_snapshot(folder)
     assert latest is not None
-    listed, excused = {file.path for file in latest.files}, unfinished | set(latest.abandoned)
+    listed, excused = set(latest.files.paths), unfinished | set(latest.abandoned)
     return [
         (match[0], "is not in the newest snapshot, so a later one is missing or this one was edited")
         for match in parts

@@ -30,7 +30,8 @@ from imgparquet._build.task import Job, check_schema, write_slice
 from imgparquet._build.verify import forget_damaged_work
 from imgparquet._dask.runner import Runner
 from imgparquet._digests.captured import capturing
-from imgparquet._format.commit import Change, commit, tidy_up
+from imgparquet._format.commit import commit, tidy_up
+from imgparquet._format.operations import WRITES, Write
 from imgparquet._format.snapshot import BuildRecord, Snapshot, latest_snapshot
 from imgparquet._format.workspace import new_workspace
 from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
@@ -177,15 +178,15 @@ def run_build(
 
         same = build_with_same_rows(change, latest, earlier.lookalikes)
         if same:
-            change.build.remove()
+            change.workspace.remove()
             return _nothing_to_do(folder, same)
         if options.mode == "create":
-            change.build.remove()
+            change.workspace.remove()
             check_mode(folder, latest, options)
     with while_committing():
         snapshot = commit(change)
     try:
-        tidy_up(change.build, snapshot)
+        tidy_up(change.workspace, snapshot)
     except ImgParquetError as error:
         _warn([f"The build is committed, but tidying up failed; `imgparquet vacuum` finishes that. {error}"])
     if options.resume and snapshot.operation == "append":
@@ -193,7 +194,7 @@ def run_build(
     return Outcome(snapshot, change.record, [Rejection(*pair) for pair in change.rejections])
 
 
-def _stage(attempt: _Attempt, options: WriteOptions, runner: Runner, progress: bool | None) -> Change:
+def _stage(attempt: _Attempt, options: WriteOptions, runner: Runner, progress: bool | None) -> Write:
     """Write all that a commit needs."""
     source, folder, base, listing = attempt.source, attempt.folder, attempt.base, attempt.listing
     origin, steps = parts_of(source)
@@ -280,7 +281,7 @@ def _change_from(
     mode: str,
     base: Snapshot | None,
     fingerprint: str,
-) -> Change:
+) -> Write:
     receipts, rejections, seen = tally.finish(), tally.rejections(), tally.observation()
     rows, filtered = sum(receipt.rows for receipt in receipts), sum(receipt.filtered for receipt in receipts)
     if not rows:
@@ -305,9 +306,9 @@ def _change_from(
         for name, column in seen.items()
         if column.revised == Revised.LAYOUT and job.blueprint.appending
     ]
-    return Change(
-        build=job.build,
-        mode=mode,
+    return WRITES[mode](
+        folder=job.build.folder,
+        id=job.build.id,
         base=base,
         schema=schema,
         partition_by=job.layout.partition_by,

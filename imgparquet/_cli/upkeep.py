@@ -47,9 +47,9 @@ def verify(
             err=True,
         )
     else:
-        size = size_text(sum(file.size for file in files))
+        size = size_text(files.bytes)
         say(f"Sound: {counted(len(files), 'file')}, {counted(len(ds), 'row')}, {size}.")
-        if not all(file.checksum for file in files):
+        if view_of(ds).snapshot.is_foreign:
             say("Another tool wrote these files and recorded no checksums, so they were only read through.")
     if problems:
         raise SystemExit(1)

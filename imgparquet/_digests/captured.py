@@ -258,7 +258,7 @@ def _identity_of_dataset(ds: Any) -> tuple[Any, ...]:
 
     folder, snapshot = view_of(ds).folder, view_of(ds).snapshot
     # Another tool's files are known by their sizes and footers, which a change of arrays can leave as they were.
-    entries = [] if snapshot.number else folder.each(folder.stat, [file.path for file in snapshot.files])
+    entries = folder.each(folder.stat, snapshot.files.paths) if snapshot.is_foreign else []
     return snapshot.id, view_of(ds).digest, *(entry and entry.modified for entry in entries)
 
 

@@ -19,8 +19,11 @@ from imgparquet._build.steps import RowStep
 from imgparquet._check import whole_number
 from imgparquet._digests.fingerprint import digest
 from imgparquet._feature_store.catalog import check_name
+from imgparquet._format.commit import commit
+from imgparquet._format.manifest import Manifest
+from imgparquet._format.operations import Operation
 from imgparquet._format.partitions import SPLIT_COLUMN
-from imgparquet._format.snapshot import DataFile, Snapshot, create_snapshot, snapshot_name
+from imgparquet._format.snapshot import Snapshot, snapshot_name
 from imgparquet._fs.folder import Folder
 from imgparquet._interop.petastorm_metadata import write_petastorm_metadata
 from imgparquet._schema.unischema import Unischema, UnischemaField
@@ -52,6 +55,21 @@ class AssignSplit(RowStep):
 
     def digest(self) -> str:
         return digest(vars(self))
+
+
+@dataclass(frozen=True)
+class _Adopt(Operation):
+    """The first snapshot of a folder whose files a build has already placed."""
+
+    contents: Snapshot
+
+    noun = "split"
+
+    def conflict(self, later: list[Snapshot]) -> str | None:
+        return f"another writer's {later[0].operation} came first" if later else None
+
+    def applied_to(self, previous: Snapshot) -> Snapshot:
+        return self.contents
 
 
 def assign_splits(splits: Any, by: Any, seed: Any) -> AssignSplit:
@@ -92,21 +110,20 @@ def separate_splits(folder: Folder, built: Snapshot, names: list[str]) -> dict[s
         built,
         schema=Unischema(built.schema.name, fields),
         partition_by=built.partition_by[1:],
-        files=[replace(file, partition=_other_partitions(file)) for file in built.files],
+        files=replace(
+            built.files, partitions={key: built.files.partitions[key] for key in built.partition_by[1:]}
+        ),
     )
     rows, parts = {}, [(folder, whole)]
     for name in names:
-        prefix = f"{SPLIT_COLUMN}={name}/"
-        files = [
-            replace(f, path=f.path.removeprefix(prefix)) for f in whole.files if f.path.startswith(prefix)
-        ]
-        rows[name] = sum(sum(file.row_groups) for file in files)
+        files = _files_in(whole.files, f"{SPLIT_COLUMN}={name}/")
+        rows[name] = int(files.row_groups.sum())
         # What the build rejected belongs to no split.
         record = replace(built.builds[0], rows=rows[name], rejected=0, ignored=0, filtered=0)
         parts.append((split_folder(folder, name), replace(whole, files=files, builds=[record])))
     folder.remove(snapshot_name(built.number))
     for place, snapshot in parts:
-        create_snapshot(place, snapshot)
+        commit(_Adopt(place, built.id, None, snapshot))
         if built.petastorm:
             # Petastorm takes whichever `_common_metadata` it finds last under a folder, so each lists the whole too.
             listed = replace(snapshot, files=whole.files + snapshot.files)
@@ -114,5 +131,6 @@ def separate_splits(folder: Folder, built: Snapshot, names: list[str]) -> dict[s
     return rows
 
 
-def _other_partitions(file: DataFile) -> dict[str, Any]:
-    return {key: value for key, value in file.partition.items() if key != SPLIT_COLUMN}
+def _files_in(files: Manifest, prefix: str) -> Manifest:
+    inside = files.where(lambda path: path.startswith(prefix))
+    return replace(inside, paths=[path.removeprefix(prefix) for path in inside.paths])

@@ -8,7 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from imgparquet._format.footer import UNISCHEMA_KEY
-from imgparquet._format.snapshot import DataFile, Snapshot, snapshot_name
+from imgparquet._format.manifest import DataFile
+from imgparquet._format.snapshot import Snapshot, snapshot_name
 from imgparquet._fs.folder import Folder
 from imgparquet._schema.unischema import Unischema, UnischemaField
 from imgparquet.errors import DamagedDatasetError, SchemaError
@@ -30,7 +31,7 @@ def check_agreement(snapshot: Snapshot | None, file: DataFile, footer: Any) -> l
         )
     stored = (footer.metadata or {}).get(UNISCHEMA_KEY)
     # Another tool's dataset got its schema from these same footers.
-    if not (snapshot and snapshot.number and snapshot.schema and stored):
+    if not (snapshot and snapshot.schema and stored) or snapshot.is_foreign:
         return []
     try:
         written = _parsed(stored).fields
@@ -53,12 +54,12 @@ def check_agreement(snapshot: Snapshot | None, file: DataFile, footer: Any) -> l
 
 def check_longest_file(folder: Folder, snapshot: Snapshot) -> None:
     """Readers plan with memory for each row before they open a file, so a large count must be a true one."""
-    longest = max(snapshot.files, key=lambda file: sum(file.row_groups), default=None)
-    if not (snapshot.number and longest and (rows := sum(longest.row_groups)) > _ROWS_TAKEN_ON_TRUST):
+    counts = snapshot.files.file_rows
+    if snapshot.is_foreign or (rows := int(counts.max(initial=0))) <= _ROWS_TAKEN_ON_TRUST:
         return
     from imgparquet._fs.ranges import open_parquet
 
-    found = None
+    longest, found = snapshot.files[int(counts.argmax())], None
     with suppress(pa.ArrowException, OSError):
         if entry := folder.stat(longest.path):
             found = open_parquet(folder, longest.path, entry.size).metadata.num_rows

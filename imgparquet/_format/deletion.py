@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable
 from functools import cache
 
-from imgparquet._format.snapshot import METADATA, DataFile, Snapshot, latest_snapshot
+from imgparquet._format.snapshot import METADATA, Snapshot, latest_snapshot
 from imgparquet._fs.folder import Entry, Folder, as_text
 from imgparquet._text import some_of
 from imgparquet.errors import DamagedDatasetError, ImgParquetWarning
@@ -47,19 +47,19 @@ def written_by_builds(snapshot: Snapshot) -> list[str]:
     """Return those of a snapshot's paths that its builds could have given to a file."""
     builds = {record.id for record in snapshot.builds}
     return [
-        file.path
-        for file in snapshot.files
-        if (match := PART.fullmatch(file.path))
+        path
+        for path in snapshot.files.paths
+        if (match := PART.fullmatch(path))
         and match["build"] in builds
-        and file.path.count("/") == len(snapshot.partition_by)
+        and path.count("/") == len(snapshot.partition_by)
     ]
 
 
 def delete_replaced(folder: Folder, replaced: Snapshot, others: list[str]) -> None:
     """Delete an overwritten snapshot's data files, and the `others` that went with them."""
-    current = {file.path for file in checked_latest(folder).files}
+    current = set(checked_latest(folder).files.paths)
     deleted = delete_files(folder, [n for n in [*written_by_builds(replaced), *others] if n not in current])
-    if left := sorted({file.path for file in replaced.files} - current - set(deleted)):
+    if left := sorted(set(replaced.files.paths) - current - set(deleted)):
         warnings.warn(
             f"The overwrite of {folder.url_of()!r} did not delete {some_of(left)}, which the old snapshot lists: "
             "only files that a build named are deleted, and none behind a link. "
@@ -73,7 +73,7 @@ def checked_latest(folder: Folder) -> Snapshot:
     """Return the newest snapshot once it is durable and its files are whole, so that older ones may go."""
     checked = None
     while (latest := latest_snapshot(folder)) and latest.number != checked:
-        if not (unsound := wrong_sizes(folder, latest.files)):
+        if not (unsound := wrong_sizes(folder, latest.files.paths, latest.files.sizes)):
             folder.sync([METADATA])
             return latest
         checked = latest.number  # another overwrite may have taken its files meanwhile
@@ -84,11 +84,13 @@ def checked_latest(folder: Folder) -> Snapshot:
     )
 
 
-def wrong_sizes(folder: Folder, files: list[DataFile]) -> list[str]:
+def wrong_sizes(folder: Folder, paths: list[str], sizes: Iterable[int]) -> list[str]:
     """Return the paths of the files that are missing, or not of the size that was written."""
-    entries = folder.each(folder.stat, [file.path for file in files])
+    entries = folder.each(folder.stat, paths)
     return [
-        file.path for file, entry in zip(files, entries, strict=True) if not entry or entry.size != file.size
+        path
+        for path, size, entry in zip(paths, sizes, entries, strict=True)
+        if not entry or entry.size != size
     ]
 
 

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from xxhash import xxh3_64
 
 from imgparquet._format.footer import CELL_SIZES_KEY, UNISCHEMA_KEY, has_direct_layout, is_binary
-from imgparquet._format.snapshot import DataFile
+from imgparquet._format.manifest import DataFile
 from imgparquet._fs.folder import Folder
 from imgparquet._schema.decoding import binary_parts
 from imgparquet._schema.encoding import arrow_field

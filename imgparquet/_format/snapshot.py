@@ -2,36 +2,22 @@
 
 import json
 import re
-from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
-from urllib.parse import unquote
+from typing import Any, ClassVar
 
 import numpy as np
 
-from imgparquet._format.partitions import names_value
+from imgparquet._format.manifest import Manifest
 from imgparquet._fs.folder import Folder
-from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.features import KNOWN_FEATURES, features_of
-from imgparquet._schema.unischema import Unischema, UnischemaField
+from imgparquet._schema.unischema import Unischema
 from imgparquet._text import some_of
 from imgparquet.errors import DamagedDatasetError, FormatVersionError
 
 _LATEST_VERSION = 2
-_MAX_COUNT = 2**53
 METADATA = "_imgparquet"
 
 _SNAPSHOT_NAME = re.compile(r"snapshot-(\d{6,})\.json")
-
-
-@dataclass(frozen=True)
-class DataFile:
-    path: str  # relative to the dataset
-    size: int
-    row_groups: list[int]  # rows in each
-    checksum: str | None = None  # other tools' files have none
-    # Text, bool, int or None. These columns are in the path, and not in the file.
-    partition: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -49,22 +35,40 @@ class BuildRecord:
 
 @dataclass(frozen=True)
 class Snapshot:
-    number: int  # 0 stands for another tool's dataset, which has no snapshots
-    id: str  # the build or vacuum that made it; for another tool's dataset, a digest of its files
+    number: int
+    id: str  # of the operation that made it
     schema: Unischema | None  # None only where a vacuum came before any build had committed
-    files: list[DataFile]
+    files: Manifest
     operation: str = "create"
     created: str = ""
     partition_by: list[str] = field(default_factory=list)
     petastorm: bool = False
     builds: list[BuildRecord] = field(default_factory=list)  # those whose rows it holds
     abandoned: list[str] = field(default_factory=list)  # builds that may never commit
-    # In a folder with no snapshots: the files that others there call for, each with what is wrong.
-    lacks: list[tuple[str, str]] = field(default_factory=list)
+
+    is_foreign: ClassVar[bool] = False
 
     @property
     def rows(self) -> int:
-        return sum(sum(file.row_groups) for file in self.files)
+        return int(self.files.row_groups.sum())
+
+    def row_ids(self, positions: np.ndarray) -> np.ndarray:
+        """Return the ids that the rows at these positions keep for life. Splits and augmentation hash them."""
+        # Rows are only ever added at the end, so a row's id is its position.
+        return positions
+
+
+@dataclass(frozen=True)
+class ForeignSnapshot(Snapshot):
+    """What the footers say of a folder that has no snapshots, such as another tool's dataset.
+
+    It is never stored. Its number is 0, its id is a digest of its files, and those have no checksums.
+    """
+
+    # The files that others there call for, each with what is wrong.
+    lacks: list[tuple[str, str]] = field(default_factory=list)
+
+    is_foreign: ClassVar[bool] = True
 
 
 def snapshot_name(number: int) -> str:
@@ -116,7 +120,7 @@ def create_snapshot(folder: Folder, snapshot: Snapshot) -> bool:
         "petastorm": snapshot.petastorm,
         "builds": [vars(build) for build in snapshot.builds],
         "abandoned": snapshot.abandoned,
-        "files": [vars(file) for file in snapshot.files],
+        "files": snapshot.files.to_json(),
     }
     created = folder.create(snapshot_name(snapshot.number), json.dumps(stored).encode())
     folder.sync([METADATA])
@@ -135,11 +139,6 @@ def read_rejections(folder: Folder, snapshot: Snapshot) -> list[dict[str, str]]:
     return rejections
 
 
-def is_inside(path: str) -> bool:
-    """Whether a stored path stays in its dataset. A snapshot's paths get deleted, so none may lead out."""
-    return all(part not in ("", ".", "..") for part in re.split(r"[/\\]", path))
-
-
 def _check_is_readable(stored: dict[str, Any], url: str) -> None:
     upgrade, version = "Upgrade with: pip install --upgrade imgparquet", stored["format_version"]
     if version > _LATEST_VERSION:
@@ -154,21 +153,25 @@ def _check_is_readable(stored: dict[str, Any], url: str) -> None:
 
 
 def _from_json(stored: dict[str, Any], number: int) -> Snapshot:
-    unischema = stored["unischema"]
+    schema = None if stored["unischema"] is None else Unischema.from_json(json.dumps(stored["unischema"]))
+    if schema is None and stored["files"]:
+        raise ValueError("it has files but no schema")
+    fields, partition_by = schema.fields if schema else {}, list(stored["partition_by"])
+    if len(fields.keys() & partition_by) < len(partition_by):
+        raise ValueError(f"its schema does not fit the partition columns {some_of(partition_by)}")
     snapshot = Snapshot(
         number=number,
         id=stored["id"],
-        schema=None if unischema is None else Unischema.from_json(json.dumps(unischema)),
-        files=[DataFile(**file) for file in stored["files"]],
+        schema=schema,
+        files=Manifest.from_json(stored["files"], [fields[key] for key in partition_by]),
         operation=stored["operation"],
         created=stored["created"],
-        partition_by=list(stored["partition_by"]),
+        partition_by=partition_by,
         petastorm=stored["petastorm"],
         builds=[BuildRecord(**build) for build in stored["builds"]],
         abandoned=list(stored["abandoned"]),
     )
     _check_builds(snapshot)
-    _check_files(snapshot)
     return snapshot
 
 
@@ -182,35 +185,5 @@ def _check_builds(snapshot: Snapshot) -> None:
         counts = (build.rows, build.rejected, build.ignored, build.filtered)
         if not all(type(n) is int and n >= 0 for n in counts) or not isinstance(build.notes, list):
             raise ValueError(f"the entry for the build {build.id} is not valid")
-
-
-def _check_files(snapshot: Snapshot) -> None:
-    if snapshot.schema is None and snapshot.files:
-        raise ValueError("it has files but no schema")
-    fields = snapshot.schema.fields if snapshot.schema else {}
-    keys = set(snapshot.partition_by)
-    if len(keys & fields.keys()) < len(snapshot.partition_by):
-        raise ValueError(f"its schema does not fit the partition columns {some_of(snapshot.partition_by)}")
-    for file in snapshot.files:
-        are_counts = all(type(n) is int and 0 < n < _MAX_COUNT for n in (file.size, *file.row_groups))
-        if not (is_inside(file.path) and are_counts and file.row_groups and file.partition.keys() == keys):
-            raise ValueError(f"the entry for {file.path!r} is not valid")
-    for path, partition in {(f.path.rpartition("/")[0], (*f.partition.items(),)) for f in snapshot.files}:
-        folders = {unquote(name.partition("=")[0]): name for name in path.split("/")}
-        for key, value in partition:
-            if not _fits(fields[key], value) or (key in folders and not names_value(folders[key], value)):
-                raise ValueError(f"{key}={value!r} does not fit the folder {path!r} and the schema")
-    if repeated := [path for path, count in Counter(f.path for f in snapshot.files).items() if count > 1]:
-        raise ValueError(f"it lists {some_of(repeated)} more than once")
     if snapshot.rows != sum(build.rows for build in snapshot.builds):
         raise ValueError("its files do not hold the rows that its builds wrote")
-
-
-def _fits(key: UnischemaField, value: Any) -> bool:
-    if value is None:
-        return key.nullable
-    kind = kind_of(key.numpy_dtype)
-    if kind in "iu" and isinstance(value, int):
-        limits = np.iinfo(key.numpy_dtype)
-        return limits.min <= value <= limits.max and not key.shape
-    return type(value) is {"b": bool, "U": str}.get(kind) and not key.shape

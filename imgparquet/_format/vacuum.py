@@ -3,15 +3,17 @@
 import math
 import re
 import time
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 
-from imgparquet._format.commit import update_petastorm_metadata
+from imgparquet._format.commit import commit, update_petastorm_metadata
 from imgparquet._format.deletion import PART, checked_latest, delete_files, own_entries, written_by_builds
-from imgparquet._format.snapshot import METADATA, Snapshot, create_snapshot, latest_snapshot, read_snapshot
-from imgparquet._format.workspace import is_settled, new_id, now, workspaces_in
+from imgparquet._format.operations import Abandon
+from imgparquet._format.snapshot import METADATA, Snapshot, latest_snapshot, read_snapshot
+from imgparquet._format.workspace import is_settled, new_id, workspaces_in
 from imgparquet._fs.election import VOTE
 from imgparquet._fs.folder import Entry, Folder
-from imgparquet.errors import DamagedDatasetError, NotFoundError
+from imgparquet.errors import ConflictError, DamagedDatasetError, NotFoundError
 
 # Only names that a build makes are ever deleted.
 _REJECTIONS = re.compile(rf"{METADATA}/rejected-([0-9a-f]{{16}})\.jsonl")
@@ -35,24 +37,10 @@ def vacuum(folder: Folder, *, idle_seconds: float, dry_run: bool) -> Vacuumed:
     # With no age asked for, the storage's clock plays no part: it may be ahead of ours.
     cutoff = time.time() - idle_seconds if idle_seconds else math.inf
     builds = workspaces_in(folder)
-    idle = {build.id for build in builds if build.last_active() <= cutoff}
-    while True:
-        latest = latest_snapshot(folder) or Snapshot(0, "", None, [])
-        unfinished = [build.id for build in builds if not is_settled(build.id, latest)]
-        dead = [build_id for build_id in unfinished if build_id in idle]
-        # Once this snapshot exists, the dead builds cannot commit, so their files are safe to delete.
-        after = replace(
-            latest,
-            number=latest.number + 1,
-            id=new_id(),
-            operation="vacuum",
-            created=now(),
-            abandoned=latest.abandoned + dead,
-        )
-        if dry_run or not dead or create_snapshot(folder, after):
-            break
+    idle = [build.id for build in builds if build.last_active() <= cutoff]
+    after, dead = _abandon(folder, idle, dry_run)
 
-    abandoned, current = set(after.abandoned), {file.path for file in after.files}
+    abandoned, current = set(after.abandoned), set(after.files.paths)
     settled = [build for build in builds if is_settled(build.id, after)]
     settled_ids = {build.id for build in settled}
     entries = own_entries(folder)
@@ -73,7 +61,7 @@ def vacuum(folder: Folder, *, idle_seconds: float, dry_run: bool) -> Vacuumed:
                 staged.append(entry)
         elif _DRAFT.fullmatch(entry.name) and entry.modified <= cutoff:
             loose.append(entry)
-    loose += _dispensable(folder, latest, parts, set(dead))
+    loose += _dispensable(folder, after, parts, set(dead))
     if not dry_run:
         folder.sync([METADATA])  # the newest snapshot's writer may have died before it did this
         delete_files(folder, [entry.name for entry in loose])
@@ -83,14 +71,26 @@ def vacuum(folder: Folder, *, idle_seconds: float, dry_run: bool) -> Vacuumed:
             build.remove()
     return Vacuumed(
         abandoned=dead,
-        spared=[build_id for build_id in unfinished if build_id not in idle],
+        spared=[build.id for build in builds if build.id not in settled_ids],
         files=sorted(entry.name for entry in loose + staged),
         bytes=sum(entry.size for entry in loose + staged),
     )
 
 
+def _abandon(folder: Folder, idle: list[str], dry_run: bool) -> tuple[Snapshot, list[str]]:
+    """Return the vacuum's snapshot, which is committed only if needed, and the builds that it gives up."""
+    while True:
+        latest = latest_snapshot(folder)
+        dead = [build_id for build_id in idle if not is_settled(build_id, latest)]
+        operation = Abandon(folder, new_id(), latest, dead)
+        if dry_run or not dead:
+            return operation.snapshot_after(latest), dead
+        with suppress(ConflictError):
+            return commit(operation), dead
+
+
 def _dispensable(
-    folder: Folder, latest: Snapshot, parts: list[tuple[str, Entry]], dead: set[str]
+    folder: Folder, after: Snapshot, parts: list[tuple[str, Entry]], dead: set[str]
 ) -> list[Entry]:
     """Return those of the abandoned builds' data files that may go.
 
@@ -100,7 +100,7 @@ def _dispensable(
     overwritten: set[str] = set()
     listed: set[str] = set()
     # Each build made a snapshot, so this step never passes the last one before an overwrite.
-    number = latest.number - max(1, len(latest.builds))
+    number = after.number - 1 - max(1, len(after.builds))
     while number > 0 and not wanted <= overwritten:
         try:
             snapshot = read_snapshot(folder, number)

@@ -37,7 +37,7 @@ def _against_snapshot(folder: Folder, paths: set[str]) -> Problems:
         while not (snapshot := latest_snapshot(folder)) and (match := _LAST_PARTITION.fullmatch(folder.url)):
             folder, prefix = open_folder(match[1], folder.options), f"{match[2]}/{prefix}"
         if snapshot:
-            listed = {f.path.removeprefix(prefix) for f in snapshot.files if f.path.startswith(prefix)}
+            listed = {path.removeprefix(prefix) for path in snapshot.files.paths if path.startswith(prefix)}
             missing = [(path, "is missing") for path in sorted(listed - paths)]
             return missing + [(path, "is not in the newest snapshot") for path in sorted(paths - listed)]
     return [(METADATA, "is missing, and only it can tell whether these files of imgparquet's are all there")]

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from imgparquet._format.footer import UNISCHEMA_KEY
-from imgparquet._format.snapshot import DataFile, Snapshot
+from imgparquet._format.manifest import DataFile, Manifest
+from imgparquet._format.snapshot import ForeignSnapshot
 from imgparquet._fs.folder import Entry, Folder
 from imgparquet._interop.array_codecs import ConvertedScalarCodec
 from imgparquet._interop.completeness import Problems, find_gaps
@@ -39,7 +40,7 @@ from imgparquet.errors import NotFoundError, SchemaError
 _PARTITIONS_AND_FILE = re.compile(r"(?:^|(?<=/))(?:[^/=]+=[^/]*/)*[^/]*$")
 
 
-def foreign_snapshot(folder: Folder, names: Sequence[str] = ("",)) -> Snapshot:
+def foreign_snapshot(folder: Folder, names: Sequence[str] = ("",)) -> ForeignSnapshot:
     """Describe a Petastorm dataset, a Parquet folder or one file. `names` picks parts of a folder."""
     url = folder.url_of()
     picked = {name: list_files(folder, name) for name in names}
@@ -62,7 +63,9 @@ def foreign_snapshot(folder: Folder, names: Sequence[str] = ("",)) -> Snapshot:
     ]
     schema = Unischema(name, [fields[key] for key in {**declared, **fields} if key in fields])
     lacks = _lacks(survey, picked)
-    return Snapshot(0, identity_of(schema, survey), schema, files, partition_by=list(partitions), lacks=lacks)
+    return ForeignSnapshot(
+        0, identity_of(schema, survey), schema, Manifest.of(files), partition_by=list(partitions), lacks=lacks
+    )
 
 
 def _lacks(survey: Survey, picked: dict[str, list[Entry]]) -> Problems:

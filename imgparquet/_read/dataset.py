@@ -220,7 +220,7 @@ def _find_snapshot(folder: Folder, number: int | None) -> Snapshot:
             f"{url!r} has no snapshot {number}. Its snapshots are {numbers[0]} to {numbers[-1]}."
         )
     snapshot, latest = read_snapshot(folder, number), read_snapshot(folder, numbers[-1])
-    if not {file.path for file in snapshot.files} <= {file.path for file in latest.files}:
+    if not set(snapshot.files.paths) <= set(latest.files.paths):
         raise NotFoundError(
             f"Snapshot {number} of {url!r} cannot be read: a later overwrite deleted its files. "
             f"Leave snapshot out to read snapshot {latest.number}."

@@ -101,7 +101,7 @@ def _ragged_columns(ds: Dataset) -> list[str]:
 
 def _stored_row_bytes(ds: Dataset) -> int:
     snapshot = view_of(ds).snapshot
-    return sum(file.size for file in snapshot.files) // max(1, snapshot.rows)
+    return snapshot.files.bytes // max(1, snapshot.rows)
 
 
 def _mean_bytes(column: Any) -> int:

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import pyarrow as pa
 
-from imgparquet._format.snapshot import DataFile
+from imgparquet._format.manifest import DataFile
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.retry import with_retries
 from imgparquet._read.io.layout import LENGTH_BYTES, Range

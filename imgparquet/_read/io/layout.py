@@ -15,7 +15,8 @@ from pyarrow._parquet import ParquetReader
 
 from imgparquet._format.agreement import SnapshotMismatchError, check_agreement
 from imgparquet._format.footer import CELL_SIZES_KEY, has_direct_layout
-from imgparquet._format.snapshot import DataFile, Snapshot
+from imgparquet._format.manifest import DataFile
+from imgparquet._format.snapshot import Snapshot
 from imgparquet._schema.npy import fixed_cell
 from imgparquet._schema.unischema import UnischemaField
 from imgparquet.errors import ImgParquetWarning
@@ -44,7 +45,7 @@ class Layout:
         self.metadata = reader.metadata
         self._file, self._data_end = file, file.size - length
         # Only another tool's cells can need converting.
-        self._foreign = snapshot.schema if snapshot and not snapshot.number else None
+        self._foreign = snapshot.schema if snapshot and snapshot.is_foreign else None
         self._groups = [self.metadata.row_group(group) for group in range(self.metadata.num_row_groups)]
         try:
             doubts = check_agreement(snapshot, file, self.metadata)
@@ -75,7 +76,7 @@ class Layout:
 
     def cells(self, group: int, field: UnischemaField) -> tuple[np.ndarray, np.ndarray] | None:
         """Return where each cell starts in the file, and its size; None if only Parquet can tell."""
-        if self._file.checksum is None or not has_direct_layout(field):
+        if self._foreign is not None or not has_direct_layout(field):
             return None
         leaf = self.leaves[field.name][0]
         chunk = self._groups[group].column(leaf)

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from imgparquet._format.snapshot import DataFile
+from imgparquet._format.manifest import DataFile
 from imgparquet._read.io.cells import Cells
 from imgparquet._read.io.columns import Scalars, Stored, from_arrow, is_scalar, join_stored
 from imgparquet._read.io.fetch import CachedFetcher, Extents, LocalFetcher, RemoteFetcher, Want

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from typing import Any
 
-from imgparquet._format.snapshot import DataFile
+from imgparquet._format.manifest import DataFile
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.ranges import RangeFile
 from imgparquet._read.io.fetch import Extents

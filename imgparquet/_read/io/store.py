@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pyarrow as pa
 
-from imgparquet._format.snapshot import DataFile, Snapshot, latest_snapshot
+from imgparquet._format.manifest import DataFile
+from imgparquet._format.snapshot import Snapshot, latest_snapshot
 from imgparquet._fs.folder import Folder
 from imgparquet._read.order.tape import bounds_of
 from imgparquet._schema.npy import fixed_cell
@@ -35,9 +35,8 @@ class Store:
                 f"{folder.url_of()!r} holds no rows to read: no build has committed there. Build it again."
             )
         self.folder, self.snapshot, self.schema, self.cache = folder, snapshot, snapshot.schema, cache
-        self.counts = np.array([rows for file in snapshot.files for rows in file.row_groups], np.int64)
+        self.counts = snapshot.files.row_groups
         self.bounds = bounds_of(self.counts)
-        self._file_bounds = bounds_of(np.array([len(file.row_groups) for file in snapshot.files]))
         self._recent = (os.getpid(), Recent())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,7 +50,7 @@ class Store:
 
     @cached_property
     def _file_bytes(self) -> int:
-        return sum(file.size for file in self.snapshot.files)
+        return self.snapshot.files.bytes
 
     @property
     def is_worth_mapping(self) -> bool:
@@ -70,8 +69,7 @@ class Store:
 
     def locate(self, group: int) -> tuple[DataFile, int]:
         """Return a row group's file, and its number in that file."""
-        index = int(self._file_bounds.searchsorted(group, side="right")) - 1
-        return self.snapshot.files[index], group - int(self._file_bounds[index])
+        return self.snapshot.files.locate(group)
 
     def name_row(self, row: int) -> str:
         file, _ = self.locate(int(self.groups_of(row)))
@@ -109,8 +107,8 @@ class Store:
 
     def _missing(self, file: DataFile) -> NotFoundError:
         url = self.folder.url_of(file.path)
-        latest = latest_snapshot(self.folder) if self.snapshot.number else None
-        if latest and all(other.path != file.path for other in latest.files):
+        latest = None if self.snapshot.is_foreign else latest_snapshot(self.folder)
+        if latest and file.path not in latest.files.paths:
             return NotFoundError(
                 f"The data file {url!r} is gone: an overwrite replaced snapshot {self.snapshot.number}. "
                 f"Open the dataset again to read snapshot {latest.number}."
