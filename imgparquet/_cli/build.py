@@ -161,6 +161,7 @@ def print_summary(outcome: "Outcome", folder: "Folder", seconds: float, *, as_js
     import shlex
 
     from imgparquet._build.tally import commonest_reasons
+    from imgparquet._schema.roles import classes_field
 
     record, snapshot, url = outcome.record, outcome.snapshot, folder.url_of()
     sizes = [file.size for file in snapshot.files if f"part-{record.id}-" in file.path]
@@ -178,7 +179,7 @@ def print_summary(outcome: "Outcome", folder: "Folder", seconds: float, *, as_js
         say(f"Warning: {note}", err=True)
     say(nothing_to_do if outcome.was_committed else f"Wrote {counted(record.rows, 'row')} to {url}")
     assert snapshot.schema is not None
-    label = snapshot.schema.fields.get("label")
+    label = classes_field(snapshot.schema.fields.values())
     classes = label.classes if label else None
     facts = [("classes", f"{len(classes):,}: {some_of(classes)}")] if classes else []
     facts += [

@@ -166,7 +166,7 @@ def _describe(
 
 
 def _check_showable(ds: "Dataset", column: str | None) -> None:
-    from imgparquet._explore.columns import fields_of_kind, image_fields
+    from imgparquet._schema.roles import fields_of_kind, image_fields
 
     drawable = [
         field.name

@@ -59,14 +59,14 @@ def export(
 
 
 def _roles(schema: "Unischema", image_column: str | None, label_column: str | None) -> "Roles":
-    from imgparquet._explore import columns
     from imgparquet._export import Roles
+    from imgparquet._schema import roles
     from imgparquet._schema.roles import channels_last
 
     fields = schema.fields
     if unknown := [name for name in (image_column, label_column) if name is not None and name not in fields]:
         raise ColumnError(f"There is no column {unknown[0]!r}. The columns are {some_of(fields, 30)}.")
-    found = [*columns.image_fields(schema), *columns.fields_of_kind(schema, "mask")]
+    found = [*roles.image_fields(schema), *roles.fields_of_kind(schema, "mask")]
     # Other types stay arrays, since no image file would hold them exactly.
     images = [f for f in ([fields[image_column]] if image_column else []) + found if _has_pixels(f)]
     if not images or (image_column and images[0].name != image_column):
@@ -75,13 +75,13 @@ def _roles(schema: "Unischema", image_column: str | None, label_column: str | No
             f"{subject} uint8 or uint16 images. Name one of two or three dimensions with --image-column, "
             "or make one with from_dataset(ds).map(...)."
         )
-    label = fields[label_column] if label_column else columns.label_field(schema)
-    path = columns.path_field(schema) or fields.get(f"{images[0].name}.origin")
+    label = fields[label_column] if label_column else roles.label_field(schema)
+    path = roles.path_field(schema) or fields.get(f"{images[0].name}.origin")
     return Roles(
         images={field.name: partial(channels_last, field) for field in images},
         label=label.name if label else None,
         path=path.name if path and not path.shape else None,
-        class_names={name: columns.class_names(field) for name, field in fields.items() if field.classes},
+        class_names={name: roles.class_names(field) for name, field in fields.items() if field.classes},
     )
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._explore.columns import fields_of_kind, is_label, labels_at
+from imgparquet._explore.columns import labels_at
 from imgparquet._images.resize import resize
 from imgparquet._read.dataset import Dataset
-from imgparquet._schema.roles import channels_last, column_kind
+from imgparquet._schema.roles import channels_last, column_kind, fields_of_kind, is_label
 from imgparquet._schema.unischema import Unischema, UnischemaField
 
 SAMPLE_ROWS = 1000

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._explore.columns import class_names
 from imgparquet._schema.dtypes import dtype_name, kind_of
+from imgparquet._schema.roles import class_names
 from imgparquet._schema.unischema import Unischema, UnischemaField
 from imgparquet._text import some_of
 from imgparquet.errors import ColumnError, OptionError

@@ -8,12 +8,12 @@ import numpy as np
 from imgparquet._check import flag, whole_number
 from imgparquet._dask.runner import Runner
 from imgparquet._explore.clusters import SAMPLE_ROWS, feature_fields, find_clusters
-from imgparquet._explore.columns import fields_of_kind, image_fields
 from imgparquet._explore.correlation import MOST_COLUMNS
 from imgparquet._explore.findings import find_flaws, find_shared
 from imgparquet._explore.scan import Plan, scan
 from imgparquet._explore.thumbnails import sample_rows
 from imgparquet._read.dataset import Dataset, checked_dataset
+from imgparquet._schema.roles import fields_of_kind, image_fields
 from imgparquet.errors import ImgParquetWarning
 
 

@@ -7,18 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from imgparquet._explore.columns import (
-    image_fields,
-    label_field,
-    label_names,
-    labels_at,
-    paths_at,
-    present,
-    values_at,
-)
+from imgparquet._explore.columns import label_names, labels_at, paths_at, present, values_at
 from imgparquet._read.dataset import Dataset
 from imgparquet._schema.decoding import Column
-from imgparquet._schema.roles import channels_last, image_shape
+from imgparquet._schema.roles import channels_last, image_fields, image_shape, label_field
 from imgparquet._schema.unischema import UnischemaField
 
 # A row's mark is a hash of its pixels, whose lowest bit says that they are blank. A null's mark is 0.

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from imgparquet._explore.charts import histogram_plot, scatter_plot
-from imgparquet._explore.columns import class_name, class_names, image_fields, label_field, present, values_at
+from imgparquet._explore.columns import class_name, present, values_at
 from imgparquet._explore.pages import render
 from imgparquet._explore.thumbnails import Thumbnail, legend_of, sample_rows, thumbnails
 from imgparquet._explore.wording import FINDING_TITLES, members
 from imgparquet._read.dataset import Dataset
+from imgparquet._schema.roles import class_names, image_fields, label_field
 from imgparquet._schema.unischema import UnischemaField
 
 # These keep the file small enough to send. The page says wherever it leaves something out.

@@ -9,12 +9,11 @@ import numpy as np
 from imgparquet._dask.runner import Runner
 from imgparquet._dask.tasks import stop_requested
 from imgparquet._explore.clusters import feature_fields, features_of
-from imgparquet._explore.columns import image_fields
 from imgparquet._explore.correlation import Comoments
 from imgparquet._explore.findings import marks_of
 from imgparquet._explore.summaries import ColumnSummary, summary_for
 from imgparquet._read.dataset import Dataset, view_of
-from imgparquet._schema.roles import column_kind
+from imgparquet._schema.roles import column_kind, image_fields
 from imgparquet._schema.unischema import UnischemaField
 
 # Cuts depend on the data alone, so the figures are the same with any number of workers.

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from imgparquet._explore.columns import class_name, class_names, is_label
+from imgparquet._explore.columns import class_name
 from imgparquet._explore.numbers import MOST_BINS, Numbers, of_counts, summarize
 from imgparquet._schema.decoding import Column
 from imgparquet._schema.dtypes import dtype_name, kind_of
-from imgparquet._schema.roles import channels_last, column_kind, image_shape
+from imgparquet._schema.roles import channels_last, class_names, column_kind, image_shape, is_label
 from imgparquet._schema.unischema import UnischemaField
 
 _BINS = 64

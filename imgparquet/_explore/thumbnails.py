@@ -9,16 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from imgparquet._explore.columns import (
-    class_names,
-    fields_of_kind,
-    image_fields,
-    labels_at,
-    paths_at,
-    values_at,
-)
+from imgparquet._explore.columns import labels_at, paths_at, values_at
 from imgparquet._read.dataset import Dataset
-from imgparquet._schema.roles import channels_last
+from imgparquet._schema.roles import channels_last, class_names, fields_of_kind, image_fields
 from imgparquet._schema.unischema import UnischemaField
 
 _ROWS_AT_ONCE = 8

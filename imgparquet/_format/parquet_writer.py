@@ -10,13 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from xxhash import xxh3_64
 
-from imgparquet._format.footer import CELL_SIZES_KEY, UNISCHEMA_KEY, has_direct_layout, is_binary
+from imgparquet._format.footer import CELL_SIZES_KEY, UNISCHEMA_KEY
 from imgparquet._format.manifest import DataFile
 from imgparquet._fs.folder import Folder
 from imgparquet._schema.decoding import binary_parts
 from imgparquet._schema.encoding import arrow_field
-from imgparquet._schema.npy import fixed_cell
-from imgparquet._schema.unischema import Unischema
+from imgparquet._schema.unischema import Unischema, fixed_cell, has_direct_layout, is_scalar
 
 _NO_LIMIT = 2**31 - 1
 
@@ -32,7 +31,7 @@ class DataFileWriter:
         self, folder: Folder, name: str, schema: Unischema, partition_by: list[str], compression: str | None
     ) -> None:
         fields = [field for field in schema.fields.values() if field.name not in partition_by]
-        scalars = [field.name for field in fields if not is_binary(field)]
+        scalars = [field.name for field in fields if is_scalar(field)]
         self._name = name
         self._row_groups: list[int] = []
         self._cell_sizes: dict[str, list[str]] = {

@@ -9,8 +9,8 @@ import numpy as np
 
 from imgparquet._format.manifest import Manifest
 from imgparquet._fs.folder import Folder
-from imgparquet._schema.features import KNOWN_FEATURES, features_of
-from imgparquet._schema.unischema import Unischema
+from imgparquet._schema.codecs import CODEC_FEATURES
+from imgparquet._schema.unischema import Unischema, features_of
 from imgparquet._text import some_of
 from imgparquet.errors import DamagedDatasetError, FormatVersionError
 
@@ -146,7 +146,7 @@ def _check_is_readable(stored: dict[str, Any], url: str) -> None:
             f"{url!r} has format version {version}, and this release reads up to version "
             f"{_LATEST_VERSION}. {upgrade}"
         )
-    if version > 1 and (unknown := sorted(set(stored["features"]) - KNOWN_FEATURES)):
+    if version > 1 and (unknown := sorted(set(stored["features"]) - CODEC_FEATURES)):
         raise FormatVersionError(
             f"{url!r} needs {some_of(unknown)} of format version {version}, which this release lacks. {upgrade}"
         )

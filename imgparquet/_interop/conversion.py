@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 import pyarrow as pa
 
+from imgparquet._interop.array_codecs import EachCodec
 from imgparquet._interop.tensors import TensorCodec, with_shapes
 from imgparquet._interop.times import from_julian, holds_times, in_unit_of
-from imgparquet._schema.codecs import EachCodec
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.unischema import UnischemaField
 

@@ -7,13 +7,12 @@ from math import prod
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from imgparquet._interop.array_codecs import ListCodec, is_list
+from imgparquet._interop.array_codecs import EachCodec, ListCodec, is_list
 from imgparquet._interop.footers import StoredColumn, Survey
 from imgparquet._interop.image_codecs import HuggingFaceImageCodec
 from imgparquet._interop.sampling import sample_files
 from imgparquet._interop.tensors import TensorCodec
 from imgparquet._interop.times import MICROSECONDS, NANOSECONDS
-from imgparquet._schema.codecs import EachCodec
 from imgparquet._schema.unischema import Unischema, UnischemaField
 from imgparquet.errors import ImageError
 

@@ -8,8 +8,7 @@ import pyarrow as pa
 
 from imgparquet._images.options import decode_options
 from imgparquet._interop.listing import warn
-from imgparquet._schema.codecs import Codec
-from imgparquet._schema.decoding import Column, cell_failure, decode_present, stack
+from imgparquet._schema.decoding import Column, ForeignCodec, cell_failure, stack
 from imgparquet._schema.unischema import UnischemaField
 from imgparquet.errors import DamagedDatasetError, ImageError, UnsupportedError
 
@@ -19,17 +18,23 @@ SPARK_CHANNEL_ORDER = {1: [0], 3: [2, 1, 0], 4: [2, 1, 0, 3]}
 
 
 @dataclass(frozen=True)
-class SparkImageCodec(Codec):
+class SparkImageCodec(ForeignCodec):
     """A cell is Spark's image struct. A file that Spark could not decode reads as None."""
+
+    def _decode_column(self, field: UnischemaField, cells: pa.Array) -> Column:
+        return stack(field, [_spark_pixels(field, cell) for cell in cells.to_pylist()])
 
 
 @dataclass(frozen=True)
-class HuggingFaceImageCodec(Codec):
+class HuggingFaceImageCodec(ForeignCodec):
     """A cell is a struct of an image file's `bytes` and its `path`."""
 
     color: str = "rgb"
     # "picture"; "mask", whose palette is not looked up; or "converted", where the dataset declares the colour.
     role: str = dataclasses.field(default="picture", compare=False)
+
+    def _decode_column(self, field: UnischemaField, cells: pa.Array) -> Column:
+        return stack(field, [_hugging_face_pixels(self, field, cell) for cell in cells.to_pylist()])
 
 
 def one_channel(data: bytes, role: str) -> np.ndarray | None:
@@ -47,18 +52,6 @@ def shows_colours(data: bytes) -> bool:
     from imgparquet._images.formats.dispatch import read_raster
 
     return read_raster(data, decode_options(color="native")).pixels.ndim == 3
-
-
-@decode_present.register
-def _decode_spark_images(codec: SparkImageCodec, field: UnischemaField, cells: pa.Array) -> Column:
-    return stack(field, [_spark_pixels(field, cell) for cell in cells.to_pylist()])
-
-
-@decode_present.register
-def _decode_hugging_face_images(
-    codec: HuggingFaceImageCodec, field: UnischemaField, cells: pa.Array
-) -> Column:
-    return stack(field, [_hugging_face_pixels(codec, field, cell) for cell in cells.to_pylist()])
 
 
 def _spark_pixels(field: UnischemaField, cell: dict) -> np.ndarray | None:

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from imgparquet._interop.array_codecs import (
+    EachCodec,
     ListCodec,
     SparkVectorCodec,
     is_list,
@@ -28,7 +29,6 @@ from imgparquet._interop.listing import warn
 from imgparquet._interop.sampling import SAMPLE_IMAGES, sample, sample_files
 from imgparquet._interop.tensors import TensorCodec, with_shapes
 from imgparquet._interop.times import MICROSECONDS, NANOSECONDS, needs_nanoseconds
-from imgparquet._schema.codecs import EachCodec
 from imgparquet._schema.decoding import decode_column
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.unischema import UnischemaField

@@ -17,8 +17,7 @@ from imgparquet._interop.array_codecs import (
     numbers_of,
 )
 from imgparquet._interop.inert_pickle import RefusedNameError, load_inert
-from imgparquet._schema.codecs import Codec
-from imgparquet._schema.decoding import Column, decode_present
+from imgparquet._schema.decoding import Column, ForeignCodec
 from imgparquet._schema.unischema import UnischemaField
 from imgparquet._schema.values import shape_fits
 from imgparquet.errors import DamagedDatasetError
@@ -36,8 +35,31 @@ class Tensors(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TensorCodec(Codec):
+class TensorCodec(ForeignCodec):
     """A cell is a struct of flat `data` and its `shape`, as `with_shapes` makes it."""
+
+    def _decode_column(self, field: UnischemaField, cells: pa.Array) -> Column:
+        data, shapes = cells.flatten()
+        sizes = np.split(numbers_of(shapes.flatten()), np.cumsum(lengths_of(shapes))[:-1])
+        found, lengths = [tuple(shape.tolist()) for shape in sizes], lengths_of(data)
+        for shape, length in set(zip(found, lengths.tolist(), strict=True)):
+            if prod(shape) != length or min(shape, default=0) < 0:
+                raise DamagedDatasetError(
+                    f"A row of {field.name!r} has {length:,} values for the shape {shape}."
+                )
+            if not shape_fits(shape, field.shape):
+                raise not_an_array(field, f"the shape {shape}, where its first rows have {field.shape}")
+        if pa.types.is_fixed_size_binary(data.type.value_type):  # Ray stores NumPy's text as it is in memory
+            texts = b"".join(data.flatten().to_pylist())
+            values = np.frombuffer(texts, f"<U{data.type.value_type.byte_width // 4}").copy()
+        else:
+            values = elements_of(field, data.flatten())
+        if None not in field.shape:
+            return values.reshape(len(cells), *found[0])
+        spans = pairwise([0, *np.cumsum(lengths).tolist()])
+        return [
+            values[start:end].reshape(shape).copy() for (start, end), shape in zip(spans, found, strict=True)
+        ]
 
 
 def tensors_in(stored: pa.Field) -> Tensors | None:
@@ -84,27 +106,6 @@ def with_values(lists: pa.Array, values: pa.Array) -> pa.Array:
     """Return lists of the same lengths, which hold `values` in place of `lists.flatten()`."""
     bounds = _integers(np.append(0, np.cumsum(lengths_of(lists))))
     return pa.LargeListArray.from_arrays(bounds, values, mask=lists.is_null())
-
-
-@decode_present.register
-def _decode_tensors(codec: TensorCodec, field: UnischemaField, cells: pa.Array) -> Column:
-    data, shapes = cells.flatten()
-    sizes = np.split(numbers_of(shapes.flatten()), np.cumsum(lengths_of(shapes))[:-1])
-    found, lengths = [tuple(shape.tolist()) for shape in sizes], lengths_of(data)
-    for shape, length in set(zip(found, lengths.tolist(), strict=True)):
-        if prod(shape) != length or min(shape, default=0) < 0:
-            raise DamagedDatasetError(f"A row of {field.name!r} has {length:,} values for the shape {shape}.")
-        if not shape_fits(shape, field.shape):
-            raise not_an_array(field, f"the shape {shape}, where its first rows have {field.shape}")
-    if pa.types.is_fixed_size_binary(data.type.value_type):  # Ray stores NumPy's text as it is in memory
-        texts = b"".join(data.flatten().to_pylist())
-        values = np.frombuffer(texts, f"<U{data.type.value_type.byte_width // 4}").copy()
-    else:
-        values = elements_of(field, data.flatten())
-    if None not in field.shape:
-        return values.reshape(len(cells), *found[0])
-    spans = pairwise([0, *np.cumsum(lengths).tolist()])
-    return [values[start:end].reshape(shape).copy() for (start, end), shape in zip(spans, found, strict=True)]
 
 
 def _extension_of(stored: pa.Field) -> tuple[str, bytes]:

@@ -9,9 +9,13 @@ from imgparquet._read.crops import Crop, may_pad
 from imgparquet._read.io.cells import is_stackable
 from imgparquet._read.io.table import Batch, Places, Row, Table, rows_of
 from imgparquet._read.views import View
-from imgparquet._schema.codecs import EachCodec
 from imgparquet._schema.dtypes import kind_of
-from imgparquet._schema.roles import channels_come_first, image_shape, may_be_image, resized_field
+from imgparquet._schema.roles import (
+    annotation_fields,
+    channels_come_first,
+    image_shape,
+    resized_field,
+)
 from imgparquet._schema.unischema import UnischemaField, describe_field
 from imgparquet.errors import OptionError, SchemaError
 
@@ -25,23 +29,23 @@ class Annotations:
     def __init__(self, view: View, image: UnischemaField, crop: Crop) -> None:
         self._size = crop.size
         arrays = {field.name: field for field in view.fields if field.shape and field.name != image.name}
+        annotations = annotation_fields(arrays.values())
         self.fields: dict[str, UnischemaField] = {}
         self._row_axes: dict[str, int] = {}  # of the masks
 
-        if (mask := arrays.get("mask")) and may_be_image(mask):
+        if mask := annotations.get("mask"):
             is_padded = may_pad(crop, *image_shape(image)[:2])
             dtype = np.promote_types(mask.numpy_dtype, np.uint8) if is_padded else mask.numpy_dtype
             self.fields["mask"] = UnischemaField("mask", dtype, resized_field(mask, crop.size).shape)
             self._row_axes["mask"] = int(channels_come_first(mask))
-        # Another tool's list of images counts, though its type would let them differ in size.
-        if (masks := arrays.get("masks")) and (may_be_image(masks) or isinstance(masks.codec, EachCodec)):
+        if masks := annotations.get("masks"):
             axis = self._row_axes["masks"] = int(len(masks.shape) > 2)
             shape = (*masks.shape[:axis], *crop.size, *masks.shape[axis + 2 :])
             self.fields["masks"] = UnischemaField("masks", masks.numpy_dtype, shape)
-        if affine := arrays.get("affine"):
+        if affine := annotations.get("affine"):
             _require(affine.shape == (2, 3) and kind_of(affine.numpy_dtype) == "f", affine, "floats (2, 3)")
             self.fields["affine"] = affine
-        if boxes := arrays.get("boxes"):
+        if boxes := annotations.get("boxes"):
             are_corners = boxes.shape[1:] in [(4,), (None,)] and kind_of(boxes.numpy_dtype) in "iuf"
             _require(are_corners, boxes, "numbers (N, 4), as x1, y1, x2, y2")
             for field in (self.fields.get(name, arrays[name]) for name in _ONE_PER_BOX if name in arrays):

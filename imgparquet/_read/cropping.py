@@ -19,7 +19,7 @@ from imgparquet._schema.decoding import Column
 from imgparquet._schema.roles import (
     channels_come_first,
     channels_last,
-    column_kind,
+    image_candidates,
     image_shape,
     may_be_image,
     resized_field,
@@ -103,8 +103,8 @@ class Cropping:
 
 def image_field(view: View, name: str | None, option: str) -> UnischemaField:
     """Return the column of that name, else "image", else the only one that holds images."""
-    if name is None and "image" not in view.columns:
-        names = [field.name for field in view.fields if column_kind(field) == "image"]
+    if name is None:
+        names = image_candidates(view.fields)
         if not names:
             raise OptionError(
                 f"{option} needs a column of images, and none of {some_of(view.columns, 20)} looks like one. "
@@ -116,7 +116,7 @@ def image_field(view: View, name: str | None, option: str) -> UnischemaField:
                 "Name one in the crop's column=, or select only one."
             )
         name = names[0]
-    field = view.field("image" if name is None else name)
+    field = view.field(name)
     if not may_be_image(field):
         raise OptionError(
             f"{option} needs a column of images, which are numbers in two or three dimensions, "

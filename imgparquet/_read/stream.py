@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from imgparquet._read.io.cells import Allocate
-from imgparquet._read.io.columns import is_scalar
 from imgparquet._read.io.loader import Loader
 from imgparquet._read.io.table import Bundle, Table, anywhere, rows_of
 from imgparquet._read.order.hashing import Visits
@@ -18,7 +17,7 @@ from imgparquet._read.order.tape import Tape, Window
 from imgparquet._read.plan import Plan
 from imgparquet._read.transform import stack_transformed, transform_rows
 from imgparquet._read.workers import Pool, Task, close_pools, looking_ahead
-from imgparquet._schema.npy import fixed_cell
+from imgparquet._schema.unischema import fixed_cell, is_scalar
 from imgparquet.errors import ImgParquetWarning
 
 _DECODED_PIECE_ROWS = 16  # small enough that one batch keeps many cores busy

@@ -12,12 +12,13 @@ from xxhash import xxh3_64
 
 from imgparquet._format.snapshot import Snapshot
 from imgparquet._fs.folder import Folder
-from imgparquet._read.io.columns import Scalars, is_scalar
+from imgparquet._read.io.columns import Scalars
 from imgparquet._read.io.loader import Loader
 from imgparquet._read.io.store import Store
 from imgparquet._read.io.table import Table, runs_of
 from imgparquet._read.order.tape import bounds_of
-from imgparquet._schema.unischema import UnischemaField, describe_field
+from imgparquet._schema.roles import classes_field
+from imgparquet._schema.unischema import UnischemaField, describe_field, is_scalar
 from imgparquet._text import counted, some_of
 from imgparquet.errors import ColumnError, OptionError, RowIndexError
 
@@ -167,9 +168,7 @@ class View:
 
     @property
     def label_field(self) -> UnischemaField | None:
-        """The `label` field if it has classes, else the only field that has."""
-        named = {field.name: field for field in self.fields if field.classes is not None}
-        return named.get("label") or (next(iter(named.values())) if len(named) == 1 else None)
+        return classes_field(self.fields)
 
     @cached_property
     def digest(self) -> str:

@@ -1,9 +1,7 @@
 """From a column of Parquet cells to NumPy values."""
 
-import io
 from collections.abc import Sequence
-from functools import singledispatch
-from math import prod
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,21 +9,29 @@ import pyarrow as pa
 
 from imgparquet._schema.codecs import (
     Codec,
-    CompressedImageCodec,
-    CompressedNdarrayCodec,
-    ImageFileCodec,
-    NdarrayCodec,
     ScalarCodec,
-    options_of,
 )
 from imgparquet._schema.dtypes import cast_exactly, kind_of
-from imgparquet._schema.npy import Header, fixed_cell, header_of
-from imgparquet._schema.unischema import UnischemaField
+from imgparquet._schema.npy import header_of
+from imgparquet._schema.unischema import UnischemaField, fixed_cell, is_scalar
 from imgparquet._schema.values import shape_fits
 from imgparquet.errors import DamagedDatasetError, MissingExtraError, StorageError, UnsupportedError
 
 # One stacked array; or a list, for a field with a varying dimension or where a value is None.
 Column = np.ndarray | list[Any]
+
+
+@dataclass(frozen=True)
+class ForeignCodec(Codec):
+    """The base of codecs for other tools' layouts. Their cells are Arrow values of any type, and are only read."""
+
+    def _decode_column(self, field: UnischemaField, cells: pa.Array) -> Column:
+        """Decode one or more cells, none of them null."""
+        raise NotImplementedError
+
+
+def has_binary_cells(field: UnischemaField) -> bool:
+    return not isinstance(field.codec, ScalarCodec | ForeignCodec)
 
 
 def decode_column(field: UnischemaField, cells: pa.Array | pa.ChunkedArray) -> Column:
@@ -35,7 +41,7 @@ def decode_column(field: UnischemaField, cells: pa.Array | pa.ChunkedArray) -> C
     if not len(cells):
         return stack(field, [])
     if not cells.null_count:
-        return decode_present(field.codec, field, cells)
+        return _decode_present(field, cells)
     values = iter(decode_column(field, cells.drop_null()))
     return [next(values) if valid else None for valid in cells.is_valid().to_pylist()]
 
@@ -54,7 +60,7 @@ def stack(field: UnischemaField, values: Sequence[Any]) -> Column:
 def decode_cell(field: UnischemaField, cell: bytes | memoryview) -> np.ndarray:
     """Decode one binary cell into fresh, writable memory."""
     try:
-        array = _decode_bytes(field, memoryview(cell))
+        array = field.codec._decode(memoryview(cell), field.shape)
     # NumPy, zipfile, zlib and the tokenizer each fail in their own way on damaged bytes.
     except Exception as error:
         raise cell_failure(error, f"A cell of {field.name!r}") from error
@@ -77,16 +83,13 @@ def cell_failure(error: Exception, cell: str) -> Exception:
     return StorageError(message) if is_io_error else DamagedDatasetError(message)
 
 
-@singledispatch
-def decode_present(codec: Codec, field: UnischemaField, cells: pa.Array) -> Column:
-    """Decode one or more cells, none of them null. Codecs for other tools' layouts register here."""
-    offsets, data = binary_parts(cells)
-    view, bounds = data.data, offsets.tolist()
-    return stack(field, [decode_cell(field, view[bounds[i] : bounds[i + 1]]) for i in range(len(cells))])
+def _decode_present(field: UnischemaField, cells: pa.Array) -> Column:
+    if isinstance(field.codec, ForeignCodec):
+        return field.codec._decode_column(field, cells)
+    return _decode_scalars(field, cells) if is_scalar(field) else _decode_binary(field, cells)
 
 
-@decode_present.register
-def _decode_ndarrays(codec: NdarrayCodec, field: UnischemaField, cells: pa.Array) -> Column:
+def _decode_binary(field: UnischemaField, cells: pa.Array) -> Column:
     offsets, data = binary_parts(cells)
     sizes = np.diff(offsets)
     if fixed_cell(field) and (sizes == sizes[0]).all():
@@ -97,11 +100,11 @@ def _decode_ndarrays(codec: NdarrayCodec, field: UnischemaField, cells: pa.Array
         same_headers = (rows[:, : header.length] == rows[0, : header.length]).all()
         if same_headers and not header.fortran_order and header.dtype == first.dtype and first.size:
             return rows[:, header.length :].copy().view(first.dtype).reshape(len(cells), *first.shape)
-    return decode_present.dispatch(Codec)(codec, field, cells)
+    view, bounds = data.data, offsets.tolist()
+    return stack(field, [decode_cell(field, view[bounds[i] : bounds[i + 1]]) for i in range(len(cells))])
 
 
-@decode_present.register
-def _decode_scalars(codec: ScalarCodec, field: UnischemaField, cells: pa.Array) -> Column:
+def _decode_scalars(field: UnischemaField, cells: pa.Array) -> Column:
     # `to_numpy` would import pandas, which takes longer than the rest of a reader's start.
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
@@ -132,35 +135,3 @@ def _storage_kind(arrow_type: pa.DataType) -> str:
     if pa.types.is_floating(arrow_type):
         return "f"
     return "u" if pa.types.is_unsigned_integer(arrow_type) else "i"
-
-
-def _checked_header(start: memoryview, size: int) -> Header:
-    header = header_of(start)
-    if size - header.length != prod(header.shape) * header.dtype.itemsize:
-        raise ValueError(f"{size - header.length:,} bytes cannot be {header.dtype} {header.shape}")
-    return header
-
-
-def _decode_bytes(field: UnischemaField, cell: memoryview) -> np.ndarray:
-    codec = field.codec
-    if isinstance(codec, NdarrayCodec):
-        shape, fortran_order, dtype, length = _checked_header(cell, len(cell))
-        return np.ndarray(shape, dtype, cell[length:], order="F" if fortran_order else "C").copy()
-    if isinstance(codec, CompressedNdarrayCodec):
-        with np.load(io.BytesIO(cell), allow_pickle=False) as archive:
-            try:
-                return np.asarray(archive["arr"], order="C")
-            except MemoryError:
-                # NumPy allocates whatever the header asks for, so a damaged one ends here too.
-                with archive.zip.open("arr.npy") as member:
-                    _checked_header(memoryview(member.read(2**16)), archive.zip.getinfo("arr.npy").file_size)
-                raise
-
-    from imgparquet._images.decode import decode, decode_stored
-
-    if isinstance(codec, ImageFileCodec):
-        return decode(bytes(cell), options_of(codec)).pixels
-    if isinstance(codec, CompressedImageCodec):
-        pixels = decode_stored(bytes(cell))
-        return pixels[..., np.newaxis] if pixels.ndim < len(field.shape) else pixels
-    raise TypeError(f"{codec} has no binary cells")

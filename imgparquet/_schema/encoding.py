@@ -1,6 +1,5 @@
 """From a column of values to a column of Parquet cells."""
 
-import io
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from types import NoneType
@@ -10,18 +9,17 @@ import numpy as np
 import pyarrow as pa
 
 from imgparquet._schema.codecs import (
+    WRITABLE_CODECS,
     CompressedImageCodec,
-    CompressedNdarrayCodec,
     ImageFileCodec,
     NdarrayCodec,
-    ScalarCodec,
     options_of,
 )
 from imgparquet._schema.dtypes import arrow_scalar_type, cast_exactly, kind_of
 from imgparquet._schema.npy import make_header
 from imgparquet._schema.original import EncodedCell, original_bytes, untouched_cell
 from imgparquet._schema.revision import file_for
-from imgparquet._schema.unischema import UnischemaField
+from imgparquet._schema.unischema import UnischemaField, is_scalar
 from imgparquet._schema.values import as_array, fit_array, is_masked_array, misfit, shape_fits
 from imgparquet.errors import ImageError, SchemaError
 
@@ -30,9 +28,8 @@ MAX_CELL_BYTES = 2**30
 
 
 def arrow_field(field: UnischemaField) -> pa.Field:
-    is_scalar = isinstance(field.codec, ScalarCodec)
     return pa.field(
-        field.name, arrow_scalar_type(field.numpy_dtype) if is_scalar else pa.binary(), field.nullable
+        field.name, arrow_scalar_type(field.numpy_dtype) if is_scalar(field) else pa.binary(), field.nullable
     )
 
 
@@ -82,15 +79,14 @@ def _each(
 
 def _encode_stack(field: UnischemaField, stack: np.ndarray, wheres: Sequence[str]) -> pa.Array | None:
     """Return None unless the rows are plain, and all fit the field."""
-    is_scalar = isinstance(field.codec, ScalarCodec)
     plain_kinds = "biufcM" if stack.ndim == 1 else "biufcMUS"
     if is_masked_array(stack) or not stack.size or not shape_fits(stack.shape[1:], field.shape):
         return None
-    if stack.dtype.kind not in plain_kinds or not (is_scalar or isinstance(field.codec, NdarrayCodec)):
+    if stack.dtype.kind not in plain_kinds or not (is_scalar(field) or isinstance(field.codec, NdarrayCodec)):
         return None
     if (fitted := cast_exactly(np.asarray(stack), field.numpy_dtype)) is None:
         return None
-    if is_scalar:
+    if is_scalar(field):
         return _primitives(field, fitted, wheres)
     header = make_header(fitted.dtype, fitted.shape[1:])
     cell_bytes = len(header) + fitted[:1].nbytes
@@ -102,7 +98,7 @@ def _encode_stack(field: UnischemaField, stack: np.ndarray, wheres: Sequence[str
 
 
 def _encode_present(field: UnischemaField, values: Sequence[Any], wheres: Sequence[object]) -> pa.Array:
-    if isinstance(field.codec, ScalarCodec):
+    if is_scalar(field):
         return _encode_scalars(field, values, wheres)
     if isinstance(field.codec, NdarrayCodec):
         return _encode_ndarrays(field, values, wheres)
@@ -129,23 +125,14 @@ def _encode_cell(field: UnischemaField, value: Any, where: object) -> bytes:
         if not shape_fits(cell.field.shape, field.shape):
             fit_array(field, value, where)
         return cell.data
-    if isinstance(codec, CompressedNdarrayCodec):
-        stream = io.BytesIO()
-        np.savez_compressed(stream, arr=fit_array(field, value, where))
-        return stream.getvalue()
-
-    from imgparquet._images.encode import encode_image
-
+    if not isinstance(codec, WRITABLE_CODECS):
+        raise SchemaError(f"Field {field.name!r} has {codec}, which can only be read. Use NdarrayCodec.")
     try:
-        if isinstance(codec, CompressedImageCodec):
-            image_codec: Any = codec.image_codec
-            return encode_image(fit_array(field, value, where), image_codec, codec.quality)
         if isinstance(codec, ImageFileCodec):
-            is_file = cell and isinstance(cell.field.codec, CompressedImageCodec | ImageFileCodec)
-            return _encode_image_file(field, codec, cell if is_file else value, where)
+            return _own_file(field, codec, cell if cell and cell.field.codec._holds_files else value, where)
+        return codec._encode(fit_array(field, value, where))
     except ImageError as error:
         raise misfit(field, where, "an image that cannot be stored", f"{error}") from None
-    raise SchemaError(f"Field {field.name!r} has {codec}, which can only be read. Use NdarrayCodec.")
 
 
 def _stores_alike(first: UnischemaField, second: UnischemaField) -> bool:
@@ -155,9 +142,9 @@ def _stores_alike(first: UnischemaField, second: UnischemaField) -> bool:
     return ours == theirs and first.numpy_dtype == second.numpy_dtype
 
 
-def _encode_image_file(field: UnischemaField, codec: ImageFileCodec, value: Any, where: object) -> bytes:
+def _own_file(field: UnischemaField, codec: ImageFileCodec, value: Any, where: object) -> bytes:
+    """Return the file that the value is, or came from. Only pixels that have none, or were changed, are encoded."""
     from imgparquet._images.decode import decode
-    from imgparquet._images.encode import encode_image
 
     options = options_of(codec)
     if isinstance(value, EncodedCell):
@@ -174,9 +161,8 @@ def _encode_image_file(field: UnischemaField, codec: ImageFileCodec, value: Any,
     pixels = fit_array(field, value, where)
     if original := original_bytes(value, options):
         return original
-    # These pixels have no file of their own, or were changed since. A PNG keeps them exactly.
-    png = encode_image(pixels, "png")
-    if not np.array_equal(decode(png, options).pixels, pixels):
+    png = codec._encode(pixels)
+    if not np.array_equal(codec._decode(memoryview(png), field.shape), pixels):
         found = f"pixels of shape {pixels.shape} that {codec} would read back differently"
         advice = 'For images that a function changes, use store="array" or "png", or leave keep_encoded out.'
         raise misfit(field, where, found, advice)

@@ -1,17 +1,19 @@
-"""What each column is: an image, a mask, a number. A schema does not say, so its shapes and names must."""
+"""Which columns are images, labels, masks, boxes or paths. A schema does not say, so shapes and names must."""
 
 import re
+from collections import Counter
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
-from imgparquet._schema.codecs import CompressedImageCodec, EachCodec, ImageFileCodec
 from imgparquet._schema.dtypes import kind_of
-from imgparquet._schema.unischema import UnischemaField
+from imgparquet._schema.unischema import Unischema, UnischemaField
 
 _IMAGE_NAME = re.compile(r"(image|img|photo|picture|pixel)s?_?\d*$", re.IGNORECASE)
 _MASK_NAME = re.compile(r"mask(?!ed)|segmentation", re.IGNORECASE)
-LABEL_NAMES = ("label", "class", "target", "category")
+_LABEL_NAMES = ("label", "class", "target", "category")
+_PATH_NAMES = ("path", "file", "filename", "file_name")
 # Below this, an array is more likely boxes or a matrix than a picture.
 _SMALLEST_SIDE = 8
 _MOST_LEADING_CHANNELS = 16
@@ -28,15 +30,71 @@ def column_kind(field: UnischemaField) -> str:
         return "number"
     if len(field.shape) not in (2, 3) or kind == "O":
         return "array"
-    holds_labels = field.classes or (field.name.lower() in LABEL_NAMES and kind in "iu")
+    holds_labels = field.classes or (field.name.lower() in _LABEL_NAMES and kind in "iu")
     if _MASK_NAME.search(field.name) or (holds_labels and len(field.shape) == 2 and _is_image(field)):
         return "mask"
     return "image" if _is_image(field) else "array"
 
 
+def fields_of_kind(schema: Unischema, *kinds: str) -> list[UnischemaField]:
+    return [field for field in schema.fields.values() if column_kind(field) in kinds]
+
+
+def image_fields(schema: Unischema) -> list[UnischemaField]:
+    """Return the image columns, the one named "image" first."""
+    return sorted(fields_of_kind(schema, "image"), key=lambda field: field.name != "image")
+
+
+def image_candidates(fields: Collection[UnischemaField], preferred: str = "image") -> list[str]:
+    """Return the columns that "the image" may mean: the one of that name, or else all that hold images."""
+    named = [field.name for field in fields if field.name == preferred]
+    return named or [field.name for field in fields if column_kind(field) == "image"]
+
+
+def annotation_fields(fields: Iterable[UnischemaField]) -> dict[str, UnischemaField]:
+    """Return those of "mask", "masks", "affine" and "boxes" that describe places in the image."""
+
+    def is_annotation(field: UnischemaField) -> bool:
+        if field.name in ("mask", "masks"):
+            # Another tool's list of images counts, though its type would let them differ in size.
+            return may_be_image(field) or (field.name == "masks" and field.codec._holds_lists)
+        return field.name in ("affine", "boxes")
+
+    return {field.name: field for field in fields if field.shape and is_annotation(field)}
+
+
+def classes_field(fields: Iterable[UnischemaField]) -> UnischemaField | None:
+    """Return the field behind `Dataset.classes`: `label` if it has classes, else the only one that has."""
+    named = {field.name: field for field in fields if field.classes is not None}
+    return named.get("label") or (next(iter(named.values())) if len(named) == 1 else None)
+
+
+def is_label(field: UnischemaField) -> bool:
+    if field.classes is not None:
+        return column_kind(field) != "mask"
+    return field.name.lower() in _LABEL_NAMES and not field.shape and kind_of(field.numpy_dtype) in "biuU"
+
+
+def label_field(schema: Unischema) -> UnischemaField | None:
+    """Return the likeliest label, to show or to export. Unlike `classes_field`, it needs no classes."""
+    labels = filter(is_label, schema.fields.values())
+    return min(labels, key=lambda field: (field.name != "label", field.classes is None), default=None)
+
+
+def path_field(schema: Unischema) -> UnischemaField | None:
+    texts = {field.name.lower(): field for field in fields_of_kind(schema, "text") if not field.shape}
+    return next((texts[name] for name in _PATH_NAMES if name in texts), None)
+
+
+def class_names(field: UnischemaField) -> list[str]:
+    """Return a name of its own for each label: ImageNet, for one, has two classes named "crane"."""
+    uses = Counter(field.classes or [])
+    return [name if uses[name] == 1 else f"{name} ({n})" for n, name in enumerate(field.classes or [])]
+
+
 def may_be_ragged(field: UnischemaField) -> bool:
     """Whether one value can hold arrays that differ in shape."""
-    return isinstance(field.codec, EachCodec) and None in field.shape[1:]
+    return field.codec._holds_lists and None in field.shape[1:]
 
 
 def may_be_image(field: UnischemaField) -> bool:
@@ -64,7 +122,7 @@ def channels_last(field: UnischemaField, pixels: Any) -> Any:
 
 
 def _is_image(field: UnischemaField) -> bool:
-    if _has_image_codec(field) or _IMAGE_NAME.search(field.name):
+    if field.codec._holds_files or _IMAGE_NAME.search(field.name):
         return True
     height, width, _ = image_shape(field)
     if any(side is not None and side < _SMALLEST_SIDE for side in (height, width)):
@@ -73,15 +131,11 @@ def _is_image(field: UnischemaField) -> bool:
     return (height is None) == (width is None) or field.numpy_dtype in (np.uint8, np.uint16)
 
 
-def _has_image_codec(field: UnischemaField) -> bool:
-    return isinstance(field.codec, CompressedImageCodec | ImageFileCodec)
-
-
 def channels_come_first(field: UnischemaField) -> bool:
     if len(field.shape) != 3:
         return False
     first, middle, last = field.shape
-    if first is None or first > _MOST_LEADING_CHANNELS or _has_image_codec(field):
+    if first is None or first > _MOST_LEADING_CHANNELS or field.codec._holds_files:
         return False
     if last is None:
         return middle is None or first <= 4 < middle

@@ -3,33 +3,24 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass
+from math import prod
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from imgparquet._schema.codecs import (
     Codec,
-    CompressedImageCodec,
-    CompressedNdarrayCodec,
-    ImageFileCodec,
     NdarrayCodec,
-    RevisedImageFileCodec,
     ScalarCodec,
+    codec_from_dict,
+    codec_to_dict,
 )
 from imgparquet._schema.dtypes import dtype_name, kind_of, normalize_dtype
+from imgparquet._schema.npy import make_header
 from imgparquet._text import printable
 from imgparquet.errors import SchemaError
-
-_CODECS: dict[str, type[Codec]] = {
-    "ndarray": NdarrayCodec,
-    "compressed_ndarray": CompressedNdarrayCodec,
-    "compressed_image": CompressedImageCodec,
-    "image_file": ImageFileCodec,
-    "revised_image_file": RevisedImageFileCodec,
-    "scalar": ScalarCodec,
-}
 
 
 @dataclass(frozen=True, init=False)
@@ -63,7 +54,9 @@ class UnischemaField:
             dtype, dimensions = normalize_dtype(numpy_dtype), _normalize_shape(shape)
             if codec is None:
                 codec = NdarrayCodec() if dimensions or kind_of(dtype) == "c" else ScalarCodec()
-            _check_codec(codec, dtype, dimensions)
+            if not isinstance(codec, Codec):
+                raise SchemaError(f"{codec!r} is not a codec. Pass an instance, such as NdarrayCodec().")
+            codec._check(dtype, dimensions)
             names = None if classes is None else _normalize_classes(classes, dtype)
         except SchemaError as error:
             raise SchemaError(f"Field {name!r}: {error}") from None
@@ -139,6 +132,41 @@ class Hint:
     field: UnischemaField | None = None  # the exact field; it holds until a user's function sees the rows
 
 
+class FixedCell(NamedTuple):
+    """What all cells of a field share: `header`, then `data_bytes` of values."""
+
+    header: bytes
+    data_bytes: int
+
+
+def is_scalar(field: UnischemaField) -> bool:
+    return isinstance(field.codec, ScalarCodec)
+
+
+def has_direct_layout(field: UnischemaField) -> bool:
+    """Whether, uncompressed, we write this column as one required, PLAIN page per row group."""
+    return not is_scalar(field) and not field.nullable
+
+
+def fixed_cell(field: UnischemaField) -> FixedCell | None:
+    """Return the layout of the cells that we write for this field, if they are all alike."""
+    shape = tuple(size for size in field.shape if size is not None)
+    if (
+        not isinstance(field.codec, NdarrayCodec)
+        or shape != field.shape
+        or kind_of(field.numpy_dtype) in "US"
+    ):
+        return None
+    dtype = np.dtype(field.numpy_dtype)
+    return FixedCell(make_header(dtype, shape), dtype.itemsize * prod(shape))
+
+
+def features_of(schema: Unischema) -> list[str]:
+    """Return the features of format version 2 that a schema needs."""
+    needed = {feature for field in schema.fields.values() for feature in field.codec._features()}
+    return sorted(needed)
+
+
 def describe_field(field: UnischemaField) -> str:
     parts = [f"{dtype_name(field.numpy_dtype)} {field.shape}", repr(field.codec)]
     if field.nullable:
@@ -149,23 +177,18 @@ def describe_field(field: UnischemaField) -> str:
 
 
 def field_to_dict(field: UnischemaField) -> dict[str, Any]:
-    codec = field.codec
-    # Codecs of other tools' layouts are only ever read, and show their class name.
-    name = next((name for name, kind in _CODECS.items() if type(codec) is kind), type(codec).__name__)
-    options = {option.name: getattr(codec, option.name) for option in fields(codec) if option.compare}
     return {
         "name": field.name,
         "dtype": dtype_name(field.numpy_dtype),
         "shape": list(field.shape),
-        "codec": {"name": name, **options},
+        "codec": codec_to_dict(field.codec),
         "nullable": field.nullable,
         "classes": field.classes,
     }
 
 
 def field_from_dict(stored: Mapping[str, Any]) -> UnischemaField:
-    options = dict(stored["codec"])
-    codec = _CODECS[options.pop("name")](**options)
+    codec = codec_from_dict(stored["codec"])
     return UnischemaField(
         stored["name"], stored["dtype"], stored["shape"], codec, stored["nullable"], classes=stored["classes"]
     )
@@ -185,21 +208,3 @@ def _normalize_classes(classes: Iterable[str], dtype: Any) -> list[str]:
     if kind_of(dtype) not in "iu":
         raise SchemaError(f"Only an integer field can have classes, and this one is {dtype_name(dtype)}.")
     return [str(name) for name in classes]
-
-
-def _check_codec(codec: Codec, dtype: Any, shape: tuple[int | None, ...]) -> None:
-    found = f"{dtype_name(dtype)} {shape}"
-    if not isinstance(codec, Codec):
-        raise SchemaError(f"{codec!r} is not a codec. Pass an instance, such as NdarrayCodec().")
-    if isinstance(codec, ScalarCodec):
-        if shape or kind_of(dtype) == "c" or dtype_name(dtype) == "float128":
-            raise SchemaError(f"ScalarCodec cannot hold {found}. Use NdarrayCodec.")
-    elif kind_of(dtype) == "O" and type(codec) in _CODECS.values():
-        raise SchemaError("A Decimal must be a scalar with ScalarCodec.")
-    if isinstance(codec, CompressedImageCodec | ImageFileCodec) and len(shape) not in (2, 3):
-        raise SchemaError(f"An image has shape (height, width) or (height, width, channels), not {shape}.")
-    if isinstance(codec, CompressedImageCodec):
-        is_png = codec.image_codec == "png"
-        dtypes, channels = ((np.uint8, np.uint16), (1, 2, 3, 4)) if is_png else ((np.uint8,), (1, 3))
-        if dtype not in dtypes or (shape[2:] and shape[2] not in (None, *channels)):
-            raise SchemaError(f"A {codec.image_codec.upper()} cannot hold {found}. Use NdarrayCodec.")

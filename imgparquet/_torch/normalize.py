@@ -8,7 +8,7 @@ import torch
 
 from imgparquet._read.cropping import image_field
 from imgparquet._read.plan import Plan
-from imgparquet._schema.roles import channels_last, column_kind, image_shape
+from imgparquet._schema.roles import channels_last, image_candidates, image_shape
 from imgparquet._schema.unischema import UnischemaField
 from imgparquet._torch.sharing import Tensors
 from imgparquet.errors import OptionError
@@ -77,9 +77,7 @@ class Normalizer:
                 shape = value.shape[self._is_batched :] if isinstance(value, torch.Tensor) else ()
             if len(shape) in (2, 3):
                 fields[name] = UnischemaField(name, np.uint8, [side or None for side in shape])
-        names = (
-            [self._name] if self._name in fields else [n for n in fields if column_kind(fields[n]) == "image"]
-        )
+        names = image_candidates(fields.values(), self._name)
         if len(names) != 1:
             raise OptionError(
                 f"{self._option} cannot tell which of the keys {list(batch)} that transform returned holds the "

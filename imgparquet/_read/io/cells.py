@@ -15,8 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from imgparquet._schema.decoding import Column, decode_cell, stack
 from imgparquet._schema.dtypes import kind_of
-from imgparquet._schema.npy import fixed_cell
-from imgparquet._schema.unischema import UnischemaField
+from imgparquet._schema.unischema import UnischemaField, fixed_cell
 
 NULL = -1  # the size of a cell that is None
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]

@@ -10,10 +10,15 @@ import pyarrow as pa
 from imgparquet._read.io.cells import NULL, Allocate, Cells
 from imgparquet._read.io.text import padded, unpadded
 from imgparquet._read.order.tape import bounds_of
-from imgparquet._schema.codecs import Codec, NdarrayCodec, ScalarCodec
-from imgparquet._schema.decoding import Column, binary_parts, decode_column, decode_present, stack
+from imgparquet._schema.decoding import (
+    Column,
+    binary_parts,
+    decode_column,
+    has_binary_cells,
+    stack,
+)
 from imgparquet._schema.dtypes import kind_of
-from imgparquet._schema.unischema import UnischemaField
+from imgparquet._schema.unischema import UnischemaField, is_scalar
 
 _OBJECT_BYTES = 100  # about what a short string takes
 _MAX_ARRAY_BYTES = 2**30  # Arrow's offsets overflow at twice this
@@ -103,15 +108,6 @@ class Nested:
 
 
 Stored = Cells | Scalars | Nested
-
-
-def is_scalar(field: UnischemaField) -> bool:
-    return isinstance(field.codec, ScalarCodec)
-
-
-def has_binary_cells(field: UnischemaField) -> bool:
-    codec = type(field.codec)
-    return codec is NdarrayCodec or decode_present.dispatch(codec) is decode_present.dispatch(Codec)
 
 
 def join_stored(parts: Sequence[Any]) -> Stored:

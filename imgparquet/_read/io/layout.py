@@ -14,11 +14,10 @@ import pyarrow as pa
 from pyarrow._parquet import ParquetReader
 
 from imgparquet._format.agreement import SnapshotMismatchError, check_agreement
-from imgparquet._format.footer import CELL_SIZES_KEY, has_direct_layout
+from imgparquet._format.footer import CELL_SIZES_KEY
 from imgparquet._format.manifest import DataFile
 from imgparquet._format.snapshot import Snapshot
-from imgparquet._schema.npy import fixed_cell
-from imgparquet._schema.unischema import UnischemaField
+from imgparquet._schema.unischema import UnischemaField, fixed_cell, has_direct_layout
 from imgparquet.errors import ImgParquetWarning
 
 Range = tuple[int, int]

@@ -9,13 +9,13 @@ import pyarrow as pa
 
 from imgparquet._format.manifest import DataFile
 from imgparquet._read.io.cells import Cells
-from imgparquet._read.io.columns import Scalars, Stored, from_arrow, is_scalar, join_stored
+from imgparquet._read.io.columns import Scalars, Stored, from_arrow, join_stored
 from imgparquet._read.io.fetch import CachedFetcher, Extents, LocalFetcher, RemoteFetcher, Want
 from imgparquet._read.io.layout import LENGTH_BYTES, Layout
 from imgparquet._read.io.store import Store
 from imgparquet._read.io.table import Table, runs_of
 from imgparquet._read.workers import Pool, close_pools
-from imgparquet._schema.unischema import UnischemaField
+from imgparquet._schema.unischema import UnischemaField, is_scalar
 
 _CONCURRENT_ROW_GROUPS = 16
 _CONCURRENT_REQUESTS = 32

@@ -14,7 +14,7 @@ from imgparquet._format.manifest import DataFile
 from imgparquet._format.snapshot import Snapshot, latest_snapshot
 from imgparquet._fs.folder import Folder
 from imgparquet._read.order.tape import bounds_of
-from imgparquet._schema.npy import fixed_cell
+from imgparquet._schema.unischema import fixed_cell
 from imgparquet.errors import DamagedDatasetError, ImgParquetError, NotFoundError, StorageError
 
 if TYPE_CHECKING:
