@@ -13,6 +13,7 @@ from imgparquet._build.steps import Pipeline
 from imgparquet._dask.tasks import stop_requested
 from imgparquet._format.manifest import DataFile
 from imgparquet._format.partitions import MAX_FOLDER_BYTES, folder_name
+from imgparquet._format.petastorm_metadata import check_readable
 from imgparquet._format.workspace import Workspace
 from imgparquet._schema.codecs import ScalarCodec
 from imgparquet._schema.dtypes import dtype_name, kind_of
@@ -140,8 +141,6 @@ def check_schema(schema: Unischema, job: Job, seen: Observation) -> None:
                 "A partition column holds text, integers or booleans; make one with map()."
             )
     if job.petastorm:
-        from imgparquet._interop.petastorm_metadata import check_readable
-
         check_readable(schema, partition_by)
 
 

@@ -32,6 +32,7 @@ from imgparquet._dask.runner import Runner
 from imgparquet._digests.captured import capturing
 from imgparquet._format.commit import commit, tidy_up
 from imgparquet._format.operations import WRITES, Write
+from imgparquet._format.petastorm_metadata import check_readable
 from imgparquet._format.snapshot import BuildRecord, Snapshot, latest_snapshot
 from imgparquet._format.workspace import new_workspace
 from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
@@ -150,8 +151,6 @@ def run_build(
     if not options.resume:
         check_mode(folder, latest, options)
     if options.petastorm and options.schema:
-        from imgparquet._interop.petastorm_metadata import check_readable
-
         check_readable(
             options.schema, [name for name in options.partition_by or () if name in options.schema.fields]
         )

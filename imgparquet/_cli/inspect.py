@@ -2,7 +2,6 @@
 
 import json
 import math
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -119,29 +118,10 @@ def rejected(url: str, snapshot: int | None, storage_options: dict[str, Any] | N
 
 
 def _history(folder: "Folder") -> dict[str, list[dict[str, Any]]]:
-    from imgparquet._format.snapshot import read_snapshot, snapshot_numbers
-    from imgparquet._format.workspace import is_settled, workspaces_in
+    from imgparquet._format.snapshot import history
+    from imgparquet._format.workspace import unfinished_builds
 
-    # Each snapshot lists every file, so reading a long history whole would take quadratic time.
-    snapshots = folder.each(
-        lambda number: read_snapshot(folder, number), snapshot_numbers(folder)[-_SNAPSHOTS_SHOWN:]
-    )
-    unfinished = []
-    for build in workspaces_in(folder):
-        plan = build.read_plan()
-        if plan and not is_settled(build.id, snapshots[-1] if snapshots else None):
-            last_active = datetime.fromtimestamp(build.last_active(), UTC).isoformat(timespec="seconds")
-            done = {"tasks_done": len(build.receipts("write")), "tasks": plan["tasks"]}
-            unfinished.append(
-                {"id": build.id, "started": plan["started"], "last_active": last_active, **done}
-            )
-    return {
-        "snapshots": [
-            {"snapshot": each.number, "operation": each.operation, "created": each.created, "rows": each.rows}
-            for each in snapshots
-        ],
-        "unfinished_builds": unfinished,
-    }
+    return {"snapshots": history(folder, _SNAPSHOTS_SHOWN), "unfinished_builds": unfinished_builds(folder)}
 
 
 def _print_history(history: dict[str, list[dict[str, Any]]]) -> None:

@@ -22,7 +22,7 @@ def store(
 ) -> None:
     """List a feature store, or inspect its feature group or training dataset NAME."""
     from imgparquet._feature_store.catalog import KINDS, Catalog, spoken
-    from imgparquet._feature_store.store import facts_of
+    from imgparquet._feature_store.feature_store import facts_of
     from imgparquet._fs.folder import open_folder
 
     if name is None and version is not None:

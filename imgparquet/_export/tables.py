@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from imgparquet._export.job import Chunk, ExportJob
-from imgparquet._interop.footers import HUGGING_FACE_KEY
 from imgparquet._interop.image_codecs import SPARK_CHANNEL_ORDER, SPARK_MODES
+from imgparquet._interop.survey import HUGGING_FACE_KEY
 from imgparquet._schema.decoding import Column
 from imgparquet._schema.dtypes import arrow_scalar_type, kind_of
 from imgparquet._schema.roles import may_be_ragged

@@ -1,3 +1,3 @@
-from imgparquet._feature_store.store import FeatureStore
+from imgparquet._feature_store.feature_store import FeatureStore
 
 __all__ = ["FeatureStore"]

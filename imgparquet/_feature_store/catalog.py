@@ -32,7 +32,7 @@ _DATA_FOLDER = re.compile(rf"data/(?P<name>{_NAME.pattern})-v(?P<version>[1-9][0
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogEntry:
     kind: str
     name: str
     version: int
@@ -50,32 +50,32 @@ class Catalog:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
 
-    def draft(self, kind: str, name: str, version: int, description: str) -> Entry:
+    def draft(self, kind: str, name: str, version: int, description: str) -> CatalogEntry:
         """Return an entry with a folder of its own, so that racing creators never share files."""
         check_name(name, f"A {spoken(kind)}")
         version = whole_number("version", version, 1)
         if not isinstance(description, str):
             raise OptionError(f"description must be text, not {description!r}.")
-        entry = Entry(kind, name, version, description, f"data/{name}-v{version}-{new_id()}")
+        entry = CatalogEntry(kind, name, version, description, f"data/{name}-v{version}-{new_id()}")
         if version in self._versions(kind, name):
             raise self.taken(entry)
         return entry
 
-    def add(self, entry: Entry) -> bool:
+    def add(self, entry: CatalogEntry) -> bool:
         """Commit an entry. Return False if another creator was first."""
         stored = json.dumps({"format_version": FORMAT_VERSION, **asdict(entry)}, allow_nan=False)
         created = self.folder.create(_file_of(entry.kind, entry.name, entry.version), stored.encode())
         self.folder.sync([f"{entry.kind}s/{entry.name}", f"{entry.kind}s", "data", ""])
         return created
 
-    def taken(self, entry: Entry) -> AlreadyExistsError:
+    def taken(self, entry: CatalogEntry) -> AlreadyExistsError:
         free = max([entry.version, *self._versions(entry.kind, entry.name)]) + 1
         return AlreadyExistsError(
             f"Version {entry.version} of the {spoken(entry.kind)} {entry.name!r} already exists in "
             f"{self.folder.url_of()!r}. Versions are never replaced: pass version={free}."
         )
 
-    def find(self, kind: str, name: str, version: int | None) -> Entry:
+    def find(self, kind: str, name: str, version: int | None) -> CatalogEntry:
         check_name(name, f"A {spoken(kind)}")
         versions = self._versions(kind, name)
         if not versions:
@@ -101,11 +101,11 @@ class Catalog:
         wanted = " or ".join(map(spoken, kinds))
         return NotFoundError(f"The store {self.folder.url_of()!r} has no {wanted} named {name!r}. {hint}")
 
-    def entries(self, name: str | None = None) -> list[Entry]:
+    def entries(self, name: str | None = None) -> list[CatalogEntry]:
         keys = [key for key in self._keys(list(KINDS)) if name in (None, key[1])]
         return self.folder.each(lambda key: self._read(*key), keys)
 
-    def owner_of(self, url: str) -> Entry | None:
+    def owner_of(self, url: str) -> CatalogEntry | None:
         """Return the entry whose data is at this URL, however the URL spells the store."""
         for match in _DATA_FOLDER.finditer(url):
             name, version = match["name"], int(match["version"])
@@ -128,7 +128,7 @@ class Catalog:
         matches = (_ENTRY_FILE.fullmatch(child.name) for child in self.folder.entries(f"{kind}s/{name}"))
         return sorted(int(match[1]) for match in matches if match)
 
-    def _read(self, kind: str, name: str, version: int) -> Entry:
+    def _read(self, kind: str, name: str, version: int) -> CatalogEntry:
         file = _file_of(kind, name, version)
         data = self.folder.read(file)
         try:
@@ -138,7 +138,7 @@ class Catalog:
                     f"{self.folder.url_of(file)!r} has format version {found}, which a newer release wrote. "
                     "Upgrade with: pip install --upgrade imgparquet"
                 )
-            entry = Entry(**stored)
+            entry = CatalogEntry(**stored)
             if not _DATA_FOLDER.fullmatch(entry.folder) or not all(map(_NAME.fullmatch, entry.splits.keys())):
                 raise ValueError("it names a folder outside the store's data")
         except FormatVersionError:

@@ -4,11 +4,11 @@ import warnings
 
 from imgparquet._format.deletion import delete_replaced
 from imgparquet._format.operations import Operation
+from imgparquet._format.petastorm_metadata import update_petastorm_metadata
 from imgparquet._format.snapshot import (
     METADATA,
     Snapshot,
     create_snapshot,
-    latest_snapshot,
     read_snapshot,
     rejections_name,
     snapshot_numbers,
@@ -82,19 +82,6 @@ def _finish_earlier_overwrite(folder: Folder, replaced: Snapshot) -> None:
         if (snapshot := read_snapshot(folder, number)).id == earlier.id:
             tidy_up(earlier, snapshot)
             return
-
-
-def update_petastorm_metadata(folder: Folder) -> None:
-    from imgparquet._interop.petastorm_metadata import remove_petastorm_metadata, write_petastorm_metadata
-
-    # It is one file, replaced by each writer in turn, so the last to write it must have seen the newest snapshot.
-    described = None
-    while (latest := latest_snapshot(folder)) and latest.number != described:
-        if latest.petastorm:
-            write_petastorm_metadata(folder, latest)
-        else:
-            remove_petastorm_metadata(folder)
-        described = latest.number
 
 
 def snapshots_after(folder: Folder, known: Snapshot | None) -> list[Snapshot]:

@@ -139,7 +139,7 @@ class Manifest:
         return {}
 
 
-def is_inside(path: str) -> bool:
+def _is_inside(path: str) -> bool:
     """Whether a stored path stays in its dataset. A snapshot's paths get deleted, so none may lead out."""
     return {"", ".", ".."}.isdisjoint(path.replace("\\", "/").split("/"))
 
@@ -152,7 +152,7 @@ def _is_valid(entry: dict[str, Any], partition_by: set[str]) -> bool:
     counts = [entry["size"], *entry["row_groups"]]
     return (
         entry.keys() == _ENTRY_KEYS
-        and is_inside(entry["path"])
+        and _is_inside(entry["path"])
         and len(counts) > 1
         and set(map(type, counts)) == {int}
         and min(counts) > 0

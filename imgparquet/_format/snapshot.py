@@ -16,6 +16,7 @@ from imgparquet.errors import DamagedDatasetError, FormatVersionError
 
 _LATEST_VERSION = 2
 METADATA = "_imgparquet"
+COMMON_METADATA = "_common_metadata"  # Petastorm's
 
 _SNAPSHOT_NAME = re.compile(r"snapshot-(\d{6,})\.json")
 
@@ -104,6 +105,16 @@ def read_snapshot(folder: Folder, number: int) -> Snapshot:
             f"The snapshot {folder.url_of(name)!r} is damaged ({type(error).__name__}: {error}). "
             f"Restore it from a copy{earlier}."
         ) from None
+
+
+def history(folder: Folder, count: int) -> list[dict[str, Any]]:
+    """Describe the newest `count` snapshots, oldest first."""
+    # Each snapshot lists every file, so reading a long history whole would take quadratic time.
+    snapshots = folder.each(lambda number: read_snapshot(folder, number), snapshot_numbers(folder)[-count:])
+    return [
+        {"snapshot": each.number, "operation": each.operation, "created": each.created, "rows": each.rows}
+        for each in snapshots
+    ]
 
 
 def create_snapshot(folder: Folder, snapshot: Snapshot) -> bool:

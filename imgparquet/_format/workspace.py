@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from imgparquet._format.snapshot import METADATA, Snapshot
+from imgparquet._format.snapshot import METADATA, Snapshot, latest_snapshot
 from imgparquet._fs.folder import Folder
 from imgparquet.errors import NotFoundError
 
@@ -92,6 +92,22 @@ def workspaces_in(folder: Folder) -> list[Workspace]:
     found = [match for match in matches if match]
     links = folder.links(METADATA) if found else set()
     return [Workspace(folder, match[1]) for match in found if match[0] not in links]
+
+
+def unfinished_builds(folder: Folder) -> list[dict[str, Any]]:
+    """Describe the builds that may yet commit."""
+    workspaces, latest = workspaces_in(folder), latest_snapshot(folder)
+    return [
+        {
+            "id": workspace.id,
+            "started": plan["started"],
+            "last_active": datetime.fromtimestamp(workspace.last_active(), UTC).isoformat(timespec="seconds"),
+            "tasks_done": len(workspace.receipts("write")),
+            "tasks": plan["tasks"],
+        }
+        for workspace in workspaces
+        if not is_settled(workspace.id, latest) and (plan := workspace.read_plan())
+    ]
 
 
 def is_settled(build_id: str, latest: Snapshot | None) -> bool:

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from imgparquet._format.footer import UNISCHEMA_KEY
-from imgparquet._format.snapshot import METADATA, latest_snapshot
+from imgparquet._format.footer import ROW_GROUPS_KEY, UNISCHEMA_KEY
+from imgparquet._format.snapshot import COMMON_METADATA, METADATA, latest_snapshot
 from imgparquet._fs.folder import Folder, open_folder
-from imgparquet._interop.footers import Survey, read_footer
-from imgparquet._interop.petastorm_schema import COMMON_METADATA, ROW_GROUPS_KEY
+from imgparquet._interop.survey import Survey, read_footer
 from imgparquet.errors import DamagedDatasetError, StorageError
 
 Problems = list[tuple[str, str]]

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from imgparquet._images.options import decode_options
-from imgparquet._interop.listing import warn
+from imgparquet._interop.data_files import warn
 from imgparquet._schema.decoding import Column, ForeignCodec, cell_failure, stack
 from imgparquet._schema.unischema import UnischemaField
 from imgparquet.errors import DamagedDatasetError, ImageError, UnsupportedError

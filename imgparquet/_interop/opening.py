@@ -2,40 +2,45 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from xxhash import xxh3_128_hexdigest
 
-from imgparquet._format.footer import UNISCHEMA_KEY
+from imgparquet._format.footer import SCHEMA_KEY, UNISCHEMA_KEY
 from imgparquet._format.manifest import DataFile, Manifest
-from imgparquet._format.snapshot import ForeignSnapshot
+from imgparquet._format.snapshot import COMMON_METADATA, ForeignSnapshot
 from imgparquet._fs.folder import Entry, Folder
-from imgparquet._interop.array_codecs import ConvertedScalarCodec
+from imgparquet._interop.array_codecs import ConvertedScalarCodec, EachCodec, ListCodec, is_list
 from imgparquet._interop.completeness import Problems, find_gaps
-from imgparquet._interop.footers import StoredColumn, Survey, UnreadableColumnError, read_footer
-from imgparquet._interop.identity import identity_of
-from imgparquet._interop.inference import common_type, infer_field, readable_parts
-from imgparquet._interop.listing import (
+from imgparquet._interop.conversion import MICROSECONDS, NANOSECONDS
+from imgparquet._interop.data_files import (
     list_files,
     partition_dtype,
     partition_texts,
     partition_value,
     warn,
 )
-from imgparquet._interop.petastorm_schema import (
-    COMMON_METADATA,
-    SCHEMA_KEY,
-    DeclaredField,
-    read_petastorm_schema,
+from imgparquet._interop.fields import common_type, infer_field, readable_parts
+from imgparquet._interop.image_codecs import HuggingFaceImageCodec
+from imgparquet._interop.petastorm_schema import DeclaredField, read_petastorm_schema
+from imgparquet._interop.survey import (
+    Survey,
+    SurveyedColumn,
+    UnreadableColumnError,
+    read_footer,
+    sample_files,
 )
+from imgparquet._interop.tensors import TensorCodec
 from imgparquet._schema.codecs import ScalarCodec
 from imgparquet._schema.dtypes import common_dtype, kind_of, normalize_dtype
 from imgparquet._schema.unischema import Unischema, UnischemaField
 from imgparquet._text import printable
-from imgparquet.errors import NotFoundError, SchemaError
+from imgparquet.errors import ImageError, NotFoundError, SchemaError
 
 _PARTITIONS_AND_FILE = re.compile(r"(?:^|(?<=/))(?:[^/=]+=[^/]*/)*[^/]*$")
 
@@ -64,7 +69,12 @@ def foreign_snapshot(folder: Folder, names: Sequence[str] = ("",)) -> ForeignSna
     schema = Unischema(name, [fields[key] for key in {**declared, **fields} if key in fields])
     lacks = _lacks(survey, picked)
     return ForeignSnapshot(
-        0, identity_of(schema, survey), schema, Manifest.of(files), partition_by=list(partitions), lacks=lacks
+        0,
+        _identity_of(schema, survey),
+        schema,
+        Manifest.of(files),
+        partition_by=list(partitions),
+        lacks=lacks,
     )
 
 
@@ -153,7 +163,7 @@ def _stored_fields(survey: Survey, declared: dict[str, Any]) -> dict[str, Unisch
 
 
 def _stored_field(
-    column: StoredColumn, declared: DeclaredField | UnischemaField | None, survey: Survey
+    column: SurveyedColumn, declared: DeclaredField | UnischemaField | None, survey: Survey
 ) -> UnischemaField:
     if isinstance(declared, UnischemaField):
         if not isinstance(declared.codec, ScalarCodec):
@@ -179,7 +189,7 @@ def _stored_field(
     return UnischemaField(column.name, dtype, (), codec, declared.nullable)
 
 
-def _might_not_fit(column: StoredColumn, stored: Any, declared: Any) -> bool:
+def _might_not_fit(column: SurveyedColumn, stored: Any, declared: Any) -> bool:
     """Spark has no unsigned types, and nothing checked that its wider integers fit the declared one."""
     limits, (leaf,) = np.iinfo(declared), column.leaves
     return kind_of(stored) == "f" or leaf.low < limits.min or leaf.high > limits.max
@@ -197,3 +207,50 @@ def _partition_column(
         return field, [partition_value(text, field.numpy_dtype) for text in texts]
     except (ValueError, KeyError, ArithmeticError) as error:
         raise SchemaError(f"A folder name in {url!r} does not fit {field}: {error}. Rename it.") from None
+
+
+def _identity_of(schema: Unischema, survey: Survey) -> str:
+    """Return what tells this folder from another, in a reader's state."""
+    # Not the times of change, so that a reader's state also serves a copy of the dataset.
+    files = [(file.entry.name, file.entry.size, file.digest) for file in survey.files]
+    fields = [_as_first_read(field, survey) for field in schema.fields.values()]
+    first = Unischema(schema.name, filter(None, fields)) if any(fields) else schema
+    return xxh3_128_hexdigest(ascii([first.to_json(), files]).encode())
+
+
+def _as_first_read(field: UnischemaField, survey: Survey) -> UnischemaField | None:
+    """Return the field that the first release saw, so that the states which it saved still fit."""
+    outer, _, member = field.name.partition(".")
+    column = survey.columns.get(field.name)
+    if column is None and outer in survey.columns:
+        column = survey.columns[outer].member(member)
+    if column is None:  # it is in the folders' names
+        return field
+    if isinstance(field.codec, EachCodec):
+        return None
+    if isinstance(field.codec, TensorCodec) and all(map(is_list, column.types)):
+        size = None if None in field.shape else prod(size or 0 for size in field.shape)
+        return replace(field, shape=(size,), codec=ListCodec(), nullable=column.nullable)
+    if isinstance(field.codec, HuggingFaceImageCodec) and field.codec.role != "picture":
+        return _grey_or_rgb(field, column, survey)
+    if field.numpy_dtype == MICROSECONDS and column.leaves[0].is_int96:
+        return replace(field, numpy_dtype=NANOSECONDS)
+    return field
+
+
+def _grey_or_rgb(field: UnischemaField, column: SurveyedColumn, survey: Survey) -> UnischemaField:
+    from imgparquet._images.decode import decode_stored
+
+    rgb = replace(field, numpy_dtype=np.uint8, shape=(None, None, 3), codec=HuggingFaceImageCodec())
+    dtypes = []
+    for data in sample_files(column, survey):
+        with suppress(ImageError):
+            pixels = decode_stored(data)
+            if pixels.ndim != 2 or pixels.dtype not in (np.uint8, np.uint16):
+                return rgb
+            dtypes.append(pixels.dtype)
+    if not dtypes:
+        return rgb
+    return replace(
+        field, numpy_dtype=np.result_type(*dtypes), shape=(None, None), codec=HuggingFaceImageCodec("gray")
+    )

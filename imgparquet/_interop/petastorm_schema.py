@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from imgparquet._format.snapshot import COMMON_METADATA
 from imgparquet._interop.inert_pickle import RefusedNameError, StandIn, load_inert
 from imgparquet._schema.codecs import (
     Codec,
@@ -14,10 +15,6 @@ from imgparquet._schema.codecs import (
     ScalarCodec,
 )
 from imgparquet.errors import DamagedDatasetError, UnsupportedError
-
-COMMON_METADATA = "_common_metadata"
-ROW_GROUPS_KEY = b"dataset-toolkit.num_row_groups_per_file.v1"
-SCHEMA_KEY = b"dataset-toolkit.unischema.v1"
 
 # Room for about 100,000 fields.
 _MAX_PICKLE_BYTES = 2**24

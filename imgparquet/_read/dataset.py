@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from imgparquet import _read
 from imgparquet._check import megabytes, whole_number
-from imgparquet._format.agreement import check_longest_file
+from imgparquet._format.footer import check_longest_file
 from imgparquet._format.snapshot import METADATA, Snapshot, read_rejections, read_snapshot, snapshot_numbers
 from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
 from imgparquet._read.io.store import Store
@@ -210,7 +210,7 @@ def _find_snapshot(folder: Folder, number: int | None) -> Snapshot:
             )
         if number:
             raise NotFoundError(f"{url!r} has no snapshots, so snapshot={number} cannot be opened.")
-        from imgparquet._interop import foreign_snapshot
+        from imgparquet._interop.opening import foreign_snapshot
 
         return foreign_snapshot(folder)
     if number is None or number == numbers[-1]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from imgparquet._check import whole_number
 from imgparquet._fs.folder import Folder, StorageOptions, open_folder
-from imgparquet._interop import foreign_snapshot
+from imgparquet._interop.opening import foreign_snapshot
 from imgparquet._read.dataset import Dataset, open_cache, open_dataset
 from imgparquet._read.io.store import Store
 from imgparquet._read.views import View

@@ -13,8 +13,7 @@ import pyarrow as pa
 # pyarrow.parquet exports the same class, but also loads the client of every cloud filesystem.
 from pyarrow._parquet import ParquetReader
 
-from imgparquet._format.agreement import SnapshotMismatchError, check_agreement
-from imgparquet._format.footer import CELL_SIZES_KEY
+from imgparquet._format.footer import CELL_SIZES_KEY, SnapshotMismatchError, check_agreement
 from imgparquet._format.manifest import DataFile
 from imgparquet._format.snapshot import Snapshot
 from imgparquet._schema.unischema import UnischemaField, fixed_cell, has_direct_layout
@@ -121,7 +120,7 @@ class Layout:
         if not (statistics and statistics.has_min_max):
             return None
         if self._foreign and statistics.logical_type.type in ("DATE", "TIMESTAMP"):
-            from imgparquet._interop.times import has_julian_dates
+            from imgparquet._interop.conversion import has_julian_dates
 
             if has_julian_dates(self._keys):
                 return None

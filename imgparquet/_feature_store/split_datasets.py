@@ -23,9 +23,9 @@ from imgparquet._format.commit import commit
 from imgparquet._format.manifest import Manifest
 from imgparquet._format.operations import Operation
 from imgparquet._format.partitions import SPLIT_COLUMN
+from imgparquet._format.petastorm_metadata import write_petastorm_metadata
 from imgparquet._format.snapshot import Snapshot, snapshot_name
 from imgparquet._fs.folder import Folder
-from imgparquet._interop.petastorm_metadata import write_petastorm_metadata
 from imgparquet._schema.unischema import Unischema, UnischemaField
 from imgparquet._text import printable, some_of
 from imgparquet.errors import ColumnError, OptionError, SchemaError

@@ -18,17 +18,24 @@ from imgparquet._interop.array_codecs import (
     is_list,
     lengths_of,
 )
-from imgparquet._interop.footers import HUGGING_FACE_KEY, StoredColumn, Survey, UnreadableColumnError
+from imgparquet._interop.conversion import MICROSECONDS, NANOSECONDS, needs_nanoseconds
+from imgparquet._interop.data_files import warn
 from imgparquet._interop.image_codecs import (
     HuggingFaceImageCodec,
     SparkImageCodec,
     one_channel,
     shows_colours,
 )
-from imgparquet._interop.listing import warn
-from imgparquet._interop.sampling import SAMPLE_IMAGES, sample, sample_files
+from imgparquet._interop.survey import (
+    HUGGING_FACE_KEY,
+    SAMPLE_IMAGES,
+    Survey,
+    SurveyedColumn,
+    UnreadableColumnError,
+    sample,
+    sample_files,
+)
 from imgparquet._interop.tensors import TensorCodec, with_shapes
-from imgparquet._interop.times import MICROSECONDS, NANOSECONDS, needs_nanoseconds
 from imgparquet._schema.decoding import decode_column
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.unischema import UnischemaField
@@ -48,7 +55,7 @@ _SAMPLE_ROWS = 256
 _SAMPLE_VALUES = 2**19
 
 
-def readable_parts(column: StoredColumn, survey: Survey) -> list[StoredColumn]:
+def readable_parts(column: SurveyedColumn, survey: Survey) -> list[SurveyedColumn]:
     """Return the column itself; or for a struct that is no image or vector, its members."""
     for name in sorted(column.unread_types):
         warn(
@@ -66,7 +73,7 @@ def readable_parts(column: StoredColumn, survey: Survey) -> list[StoredColumn]:
     return [column.member(name) for name in names]
 
 
-def infer_field(column: StoredColumn, survey: Survey) -> UnischemaField:
+def infer_field(column: SurveyedColumn, survey: Survey) -> UnischemaField:
     if shaped := _shaped_field(column, survey):
         return shaped
     arrow_type = common_type(column)
@@ -95,7 +102,7 @@ def infer_field(column: StoredColumn, survey: Survey) -> UnischemaField:
     return replace(field, classes=names) if has_classes else field
 
 
-def common_type(column: StoredColumn) -> pa.DataType:
+def common_type(column: SurveyedColumn) -> pa.DataType:
     # In a fixed order, since a set's differs between processes.
     types = sorted((t.value_type if pa.types.is_dictionary(t) else t for t in column.types), key=str)
     try:
@@ -131,7 +138,7 @@ def dtype_of(arrow_type: pa.DataType) -> Any:
     raise UnreadableColumnError(f"{str(arrow_type)[:80]} has no NumPy equivalent")
 
 
-def _shaped_field(column: StoredColumn, survey: Survey) -> UnischemaField | None:
+def _shaped_field(column: SurveyedColumn, survey: Survey) -> UnischemaField | None:
     """Return the field for tensors or Hugging Face images, or for lists of them."""
     if (shape := _tensor_shape(column, survey)) is not None:
         value_types = {tensors.value_type for tensors in column.tensors if tensors}
@@ -152,7 +159,7 @@ def _shaped_field(column: StoredColumn, survey: Survey) -> UnischemaField | None
     return None
 
 
-def _tensor_shape(column: StoredColumn, survey: Survey) -> tuple[int | None, ...] | None:
+def _tensor_shape(column: SurveyedColumn, survey: Survey) -> tuple[int | None, ...] | None:
     if None in column.tensors:
         return None
     shapes = {tensors.shape for tensors in column.tensors if tensors}
@@ -169,7 +176,7 @@ def _tensor_shape(column: StoredColumn, survey: Survey) -> tuple[int | None, ...
     return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*known, strict=True))
 
 
-def _list_field(column: StoredColumn, arrow_type: pa.DataType, survey: Survey) -> UnischemaField:
+def _list_field(column: SurveyedColumn, arrow_type: pa.DataType, survey: Survey) -> UnischemaField:
     shape = []
     while is_list(arrow_type):
         shape.append(getattr(arrow_type, "list_size", None))
@@ -190,7 +197,7 @@ def _list_field(column: StoredColumn, arrow_type: pa.DataType, survey: Survey) -
     return field
 
 
-def _vector_field(column: StoredColumn, arrow_type: pa.DataType, survey: Survey) -> UnischemaField:
+def _vector_field(column: SurveyedColumn, arrow_type: pa.DataType, survey: Survey) -> UnischemaField:
     field = UnischemaField(column.name, np.float64, (None,), SparkVectorCodec(), column.nullable)
     sizes, values = (column.leaves[arrow_type.get_field_index(name)] for name in ("size", "values"))
     # Only a sparse vector records its size.
@@ -201,7 +208,7 @@ def _vector_field(column: StoredColumn, arrow_type: pa.DataType, survey: Survey)
     return field
 
 
-def _spark_image_field(column: StoredColumn, arrow_type: pa.DataType, survey: Survey) -> UnischemaField:
+def _spark_image_field(column: SurveyedColumn, arrow_type: pa.DataType, survey: Survey) -> UnischemaField:
     sides = [column.leaves[arrow_type.get_field_index(name)] for name in ("height", "width", "nChannels")]
     shape = [side.constant if side.low > 0 else None for side in sides]
     heights = sides[0]
@@ -216,7 +223,7 @@ def _spark_image_field(column: StoredColumn, arrow_type: pa.DataType, survey: Su
     )
 
 
-def _hugging_face_image_field(column: StoredColumn, survey: Survey) -> UnischemaField:
+def _hugging_face_image_field(column: SurveyedColumn, survey: Survey) -> UnischemaField:
     def field(dtype: Any, channels: tuple[int, ...], color: str, role: str) -> UnischemaField:
         codec = HuggingFaceImageCodec(color, role)
         return UnischemaField(column.name, dtype, (None, None, *channels), codec, column.nullable)
@@ -257,7 +264,7 @@ def _hugging_face_feature(name: str, survey: Survey) -> dict[str, Any]:
 
 
 def _sample_shapes(
-    field: UnischemaField, column: StoredColumn, survey: Survey, values_per_row: float
+    field: UnischemaField, column: SurveyedColumn, survey: Survey, values_per_row: float
 ) -> set[tuple[int, ...]]:
     rows = int(np.clip(_SAMPLE_VALUES // max(values_per_row, 1), 2, _SAMPLE_ROWS))
     try:

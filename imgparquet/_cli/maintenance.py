@@ -29,8 +29,8 @@ def verify(
 
     The exit status is 1 if any file is damaged or missing.
     """
-    from imgparquet._build.verify import find_damage
     from imgparquet._dask.runner import Runner
+    from imgparquet._format.verify import find_damage
     from imgparquet._read.dataset import open_dataset, view_of
 
     ds = open_dataset(url, snapshot=snapshot, storage_options=storage_options)

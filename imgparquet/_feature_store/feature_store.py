@@ -2,27 +2,43 @@
 
 import builtins
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
+
 from imgparquet._build.rows import as_source
 from imgparquet._build.source import Source, column_names, parts_of
 from imgparquet._build.write import write_dataset
 from imgparquet._explore.describe import describe
-from imgparquet._feature_store.catalog import FEATURE_GROUP, TRAINING_DATASET, Catalog, Entry
-from imgparquet._feature_store.keys import check_primary_key
-from imgparquet._feature_store.splits import assign_splits, separate_splits, split_folder, with_split_field
+from imgparquet._explore.findings import repeated_rows
+from imgparquet._feature_store.catalog import FEATURE_GROUP, TRAINING_DATASET, Catalog, CatalogEntry
+from imgparquet._feature_store.split_datasets import (
+    assign_splits,
+    separate_splits,
+    split_folder,
+    with_split_field,
+)
 from imgparquet._format.partitions import SPLIT_COLUMN
 from imgparquet._format.workspace import now
 from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
 from imgparquet._read.dataset import Dataset, open_dataset, view_of
 from imgparquet._schema.unischema import Unischema, UnischemaField
-from imgparquet._text import some_of
-from imgparquet.errors import ImgParquetError, ImgParquetWarning, NotFoundError, OptionError
+from imgparquet._text import counted, some_of
+from imgparquet.errors import (
+    ColumnError,
+    ImgParquetError,
+    ImgParquetWarning,
+    NotFoundError,
+    OptionError,
+    SchemaError,
+)
 
 _STATISTICS_KINDS = ("summary", "histograms", "correlation", "clusters", "findings")
+_BATCH_ROWS = 2**16
 
 
 class FeatureStore:
@@ -57,7 +73,7 @@ class FeatureStore:
         with self._removed_on_failure(entry) as folder:
             ds = _write(rows, folder, write_options)
             if key:
-                check_primary_key(ds, key)
+                _check_primary_key(ds, key)
             running: dict[str, Any] = {
                 option: write_options.get(option) for option in ("scheduler", "workers")
             }
@@ -134,11 +150,11 @@ class FeatureStore:
     def __repr__(self) -> str:
         return f"FeatureStore({self._catalog.folder.url_of()!r})"
 
-    def _folder_of(self, entry: Entry) -> Folder:
+    def _folder_of(self, entry: CatalogEntry) -> Folder:
         return self._catalog.folder.child(entry.folder)
 
     @contextmanager
-    def _removed_on_failure(self, entry: Entry) -> Iterator[Folder]:
+    def _removed_on_failure(self, entry: CatalogEntry) -> Iterator[Folder]:
         try:
             yield self._folder_of(entry)
         except BaseException as error:
@@ -148,7 +164,7 @@ class FeatureStore:
             error.__notes__ = [note for note in getattr(error, "__notes__", []) if "resume=True" not in note]
             raise
 
-    def _commit(self, entry: Entry) -> None:
+    def _commit(self, entry: CatalogEntry) -> None:
         # If this call fails, the entry may exist all the same, so its data must stay.
         if not self._catalog.add(replace(entry, created=now())):
             with self._removed_on_failure(entry):
@@ -173,7 +189,7 @@ class FeatureStore:
         return sources
 
 
-def facts_of(catalog: Catalog, entry: Entry) -> dict[str, Any]:
+def facts_of(catalog: Catalog, entry: CatalogEntry) -> dict[str, Any]:
     facts = asdict(entry)
     folder = catalog.folder.child(facts.pop("folder"))
     splits = {
@@ -209,3 +225,38 @@ def _statistics_switches(statistics: object) -> dict[str, Any] | None:
     raise OptionError(
         f"statistics takes True, False, or a dict from {some_of(_STATISTICS_KINDS)} to either, not {statistics!r}."
     )
+
+
+def _check_primary_key(ds: Dataset, columns: Sequence[str]) -> None:
+    for name in columns:
+        if name not in ds.schema.fields:
+            raise ColumnError(
+                f"The primary key {name!r} is not a column. There are {some_of(ds.schema.fields, 20)}."
+            )
+        if shape := ds.schema.fields[name].shape:
+            raise SchemaError(
+                f"The primary key {name!r} holds arrays of shape {shape}. Choose a scalar column."
+            )
+    view = ds.select(list(columns))
+    # Only hashes are held for all rows. Keys whose hashes are equal are then compared themselves.
+    hashes = np.fromiter((hash(key) or 1 for key in _key_values(view)), np.int64, len(view))
+    suspects = repeated_rows(hashes)
+    uses = Counter(_key_values(view.subset(suspects))) if len(suspects) else Counter()
+    if repeated := [key[0] if len(key) == 1 else key for key, count in uses.items() if count > 1]:
+        raise SchemaError(
+            f"The primary key {some_of(columns)} is not unique: more than one row has "
+            f"{some_of(repeated)} ({counted(len(repeated), 'such value')}). "
+            "Drop the repeated rows, or add a column to the key."
+        )
+
+
+def _key_values(view: Dataset) -> Iterator[tuple[Any, ...]]:
+    with view.reader(batch_size=_BATCH_ROWS) as reader:
+        for batch in reader:
+            columns = [cells.tolist() if isinstance(cells, np.ndarray) else cells for cells in batch.values()]
+            for name, values in zip(batch, columns, strict=True):
+                if any(value is None or value != value for value in values):
+                    raise SchemaError(
+                        f"The primary key {name!r} is null or NaN in some rows. Give each a value."
+                    )
+            yield from zip(*columns, strict=True)

@@ -1,6 +1,11 @@
-"""What Parquet footers say about columns. Each is summarised and dropped, so many files fit in memory."""
+"""What a folder's files say of their columns: every footer, and the first rows of a few.
 
+Each footer is summarised and dropped, so many files fit in memory.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 from threading import Lock
 from typing import Any, NamedTuple
@@ -11,7 +16,8 @@ from xxhash import xxh3_64_hexdigest
 
 from imgparquet._format.footer import UNISCHEMA_KEY
 from imgparquet._fs.folder import Entry, Folder
-from imgparquet._interop.listing import has_parquet_suffix
+from imgparquet._fs.retry import with_retries
+from imgparquet._interop.data_files import has_parquet_suffix
 from imgparquet._interop.tensors import Tensors, tensors_in, unread_type
 from imgparquet.errors import DamagedDatasetError
 
@@ -22,6 +28,8 @@ _INTEGERS = ("NONE", "INT")
 # Most footers fit, so one request is enough.
 _TAIL_BYTES = 2**16
 _REMEMBERED_FORMS = 8
+SAMPLE_IMAGES = 16
+_SAMPLE_FILES = 4
 
 
 class UnreadableColumnError(Exception):
@@ -61,7 +69,7 @@ class Leaf:
 
 
 @dataclass
-class StoredColumn:
+class SurveyedColumn:
     name: str
     leaves: list[Leaf]
     types: set[pa.DataType] = field(default_factory=set)
@@ -82,21 +90,21 @@ class StoredColumn:
         if not tensors and (name := unread_type(stored)):
             self.unread_types.add(name)
 
-    def element(self) -> "StoredColumn":
+    def element(self) -> "SurveyedColumn":
         """Return what a list holds."""
-        inner = StoredColumn(self.name, self.leaves, optional=True, files=self.files, depth=self.depth + 1)
+        inner = SurveyedColumn(self.name, self.leaves, optional=True, files=self.files, depth=self.depth + 1)
         for form in self.forms:
             inner.add(form.type.value_field)
         return inner
 
-    def member(self, name: str) -> "StoredColumn":
+    def member(self, name: str) -> "SurveyedColumn":
         """Return one member of a struct, as the column `struct.member`."""
         layouts = {tuple((part.name, _count_leaves(part.type)) for part in struct) for struct in self.types}
         if len(layouts) > 1:
             raise UnreadableColumnError("its members differ between files")
         counts = dict(layouts.pop())
         start = sum(list(counts.values())[: list(counts).index(name)])
-        inner = StoredColumn(
+        inner = SurveyedColumn(
             f"{self.name}.{name}", self.leaves[start : start + counts[name]], optional=True, files=self.files
         )
         for form in self.forms:
@@ -120,7 +128,7 @@ class Survey:
 
     def __init__(self, folder: Folder, entries: list[Entry]) -> None:
         self.folder = folder
-        self.columns: dict[str, StoredColumn] = {}
+        self.columns: dict[str, SurveyedColumn] = {}
         self.metadata: dict[bytes, set[bytes]] = {HUGGING_FACE_KEY: set(), UNISCHEMA_KEY: set()}
         self._lock = Lock()
         # The first file goes alone, so that it sets the order of the columns.
@@ -152,7 +160,7 @@ class Survey:
         for stored in footer.schema.to_arrow_schema():
             count = _count_leaves(stored.type)
             if stored.name not in self.columns:
-                self.columns[stored.name] = StoredColumn(stored.name, [Leaf() for _ in range(count)])
+                self.columns[stored.name] = SurveyedColumn(stored.name, [Leaf() for _ in range(count)])
             column = self.columns[stored.name]
             column.add(stored)
             column.optional |= stored.nullable
@@ -186,3 +194,39 @@ def read_footer(folder: Folder, entry: Entry) -> tuple[pq.FileMetaData, str]:
 def _count_leaves(arrow_type: pa.DataType) -> int:
     arrow_type = getattr(arrow_type, "storage_type", arrow_type)
     return sum(_count_leaves(arrow_type.field(i).type) for i in range(arrow_type.num_fields)) or 1
+
+
+def sample_files(column: SurveyedColumn, survey: Survey) -> Iterator[bytes]:
+    """Yield the first image files in a column of Hugging Face's."""
+    for cells in sample(column, survey, SAMPLE_IMAGES):
+        yield from (cell["bytes"].as_py() or b"" for cell in cells.drop_null()[:SAMPLE_IMAGES])
+
+
+def sample(column: SurveyedColumn, survey: Survey, rows: int, int96_unit: str = "ns") -> Iterator[pa.Array]:
+    """Yield the first rows of a few files, spread over the dataset. Lists around the column are flattened."""
+    folder, files = survey.folder, survey.files
+    for file in files[:: -(-len(files) // _SAMPLE_FILES) or 1]:
+        path = file.entry.name
+        read = partial(_first_rows, survey, path, column.name, rows, int96_unit)
+        cells = with_retries("read", folder.url_of(path), read)
+        for _ in range(column.depth):
+            cells = cells.flatten()
+        yield cells
+
+
+def _first_rows(survey: Survey, path: str, name: str, rows: int, int96_unit: str) -> pa.Array:
+    with survey.folder.open(path) as stream:
+        try:
+            # With a buffer, Arrow fetches pages as it needs them, and not the whole column chunk.
+            file = pq.ParquetFile(
+                stream, buffer_size=2**20, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit
+            )
+            table = pa.table(next(file.iter_batches(rows, columns=[name], use_threads=False)))
+            return (table if name in table.column_names else table.flatten())[name].chunk(0)
+        except (pa.ArrowException, OSError) as error:
+            # Arrow reports bad bytes as a bare OSError; those of storage have a number or a subclass.
+            if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+                raise
+            raise DamagedDatasetError(
+                f"Column {name!r} of {survey.folder.url_of(path)!r} is damaged ({error}). Copy it again."
+            ) from None

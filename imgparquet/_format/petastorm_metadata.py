@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from imgparquet._format.snapshot import Snapshot
+from imgparquet._format.footer import ROW_GROUPS_KEY, SCHEMA_KEY
+from imgparquet._format.snapshot import COMMON_METADATA, Snapshot, latest_snapshot
 from imgparquet._fs.folder import Folder
-from imgparquet._interop.petastorm_schema import COMMON_METADATA, ROW_GROUPS_KEY, SCHEMA_KEY
 from imgparquet._schema.codecs import Codec, CompressedImageCodec, ImageFileCodec, ScalarCodec
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.encoding import arrow_field
@@ -43,11 +43,22 @@ def check_readable(schema: Unischema, partition_by: Sequence[str] | None) -> Non
             )
 
 
+def update_petastorm_metadata(folder: Folder) -> None:
+    # It is one file, replaced by each writer in turn, so the last to write it must have seen the newest snapshot.
+    described = None
+    while (latest := latest_snapshot(folder)) and latest.number != described:
+        if latest.petastorm:
+            write_petastorm_metadata(folder, latest)
+        else:
+            folder.remove(COMMON_METADATA)
+        described = latest.number
+
+
 def write_petastorm_metadata(folder: Folder, snapshot: Snapshot, *, warn: bool = True) -> None:
     if snapshot.schema is None:
         return
     stored = [field for field in snapshot.schema.fields.values() if field.name not in snapshot.partition_by]
-    row_groups = {file.path: len(file.row_groups) for file in snapshot.files}
+    row_groups = dict(zip(snapshot.files.paths, np.diff(snapshot.files.group_bounds).tolist(), strict=True))
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(sink, pa.schema(map(arrow_field, stored)), store_schema=False) as writer:
         writer.add_key_value_metadata(
@@ -56,10 +67,6 @@ def write_petastorm_metadata(folder: Folder, snapshot: Snapshot, *, warn: bool =
     folder.write(COMMON_METADATA, sink.getvalue().to_pybytes())
     if warn:
         _warn_of_misread_partitions(snapshot)
-
-
-def remove_petastorm_metadata(folder: Folder) -> None:
-    folder.remove(COMMON_METADATA)
 
 
 def _field_problem(field: UnischemaField) -> str | None:
@@ -91,9 +98,8 @@ def _partition_problem(field: UnischemaField) -> str | None:
 def _warn_of_misread_partitions(snapshot: Snapshot) -> None:
     """Petastorm undoes no escapes in folder names, and takes them for integers if it can."""
     for depth, key in enumerate(snapshot.partition_by):
-        written = {
-            file.path.split("/")[depth].partition("=")[2]: file.partition[key] for file in snapshot.files
-        }
+        texts = (path.split("/")[depth].partition("=")[2] for path in snapshot.files.paths)
+        written = dict(zip(texts, snapshot.files.partitions.get(key, []), strict=True))
         try:
             read = {text: str(int(text)) for text in written}
         except ValueError:
