@@ -9,6 +9,7 @@ import numpy as np
 
 from imgparquet._build.chunk import NamedRow, Rejection
 from imgparquet._build.steps import RowStep
+from imgparquet._check import column_name, flag, one_of
 from imgparquet._digests.fingerprint import digest
 from imgparquet._fs.folder import StorageOptions
 from imgparquet._schema.unischema import Hint, UnischemaField
@@ -18,19 +19,16 @@ from imgparquet._tables.keys import Clues, KeyIndex, check_guessed_key, file_nam
 from imgparquet._tables.reading import check_table, is_dataset, open_if_dataset, read_table
 from imgparquet._tables.table import KEY_HEADERS, StoredColumn, Table, is_missing
 from imgparquet._text import printable, some_of
-from imgparquet.errors import ColumnError, ImgParquetWarning, OptionError, SchemaError, SourceError
+from imgparquet.errors import ColumnError, ImgParquetWarning, SchemaError, SourceError
 
 _MISSING = ("reject", "drop", "keep", "null", "error")
 
 
 def join_step(table: Any, *, on: str, missing: str, many: bool, storage_options: StorageOptions) -> "Join":
     """Read the table now, so that its faults show before a build starts."""
-    if not isinstance(on, str):
-        raise OptionError(f"on must be a column's name, not {on!r}.")
-    if not isinstance(missing, str) or missing not in _MISSING:
-        raise OptionError(f"missing must be one of {some_of(_MISSING)}, not {missing!r}.")
-    if not isinstance(many, bool):
-        raise OptionError(f"many must be True or False, not {many!r}.")
+    column_name("on", on)
+    one_of("missing", missing, _MISSING)
+    many = flag("many", many, takes_numbers=False)
     source = open_if_dataset(check_table(table, "join", storage_options))
     whole = read_table(source, Clues(on))
     key_column = _key_column(whole, on)

@@ -8,11 +8,11 @@ from typing import Any
 
 from tqdm import tqdm
 
+from imgparquet._check import whole_number
 from imgparquet._dask.cluster import check_workers_see, find_client, run_on_cluster
 from imgparquet._dask.local import Processes, run_in_turn, run_on_threads
 from imgparquet._dask.tasks import Failure, OnResult, Task
 from imgparquet._fs.folder import Folder
-from imgparquet.errors import OptionError
 
 _WORTH_WORKERS_SECONDS = 0.05
 _MODES = {
@@ -30,9 +30,7 @@ class Runner:
     """An explicit scheduler wins, then an active `distributed.Client`, then all local cores."""
 
     def __init__(self, scheduler: Any = None, workers: int | None = None) -> None:
-        if workers is not None and (type(workers) is not int or workers < 1):
-            raise OptionError(f"workers must be a whole number of 1 or more, not {workers!r}.")
-        self._workers = workers
+        self._workers = None if workers is None else whole_number("workers", workers, 1)
         self._mode = _MODES.get(scheduler) if isinstance(scheduler, str) else None
         self._client = None if self._mode else find_client(scheduler)
         self._owns_client = scheduler is not None and self._client is not scheduler

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
-from imgparquet._check import whole_number
+from imgparquet._check import text, whole_number
 from imgparquet._format.workspace import new_id
 from imgparquet._fs.folder import Folder
 from imgparquet._text import some_of
@@ -54,8 +54,7 @@ class Catalog:
         """Return an entry with a folder of its own, so that racing creators never share files."""
         check_name(name, f"A {spoken(kind)}")
         version = whole_number("version", version, 1)
-        if not isinstance(description, str):
-            raise OptionError(f"description must be text, not {description!r}.")
+        text("description", description)
         entry = CatalogEntry(kind, name, version, description, f"data/{name}-v{version}-{new_id()}")
         if version in self._versions(kind, name):
             raise self.taken(entry)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
 
+from imgparquet._check import flag, is_whole, one_of, whole_number
 from imgparquet.errors import OptionError
 
 # A 200 MP phone photo fits, and so does a 400 MP pixel-shift composite.
@@ -41,19 +41,18 @@ def decode_options(
     max_pixels: int = DEFAULT_MAX_PIXELS,
 ) -> DecodeOptions:
     """Check a user's options, and turn `size` into (height, width)."""
-    for name, value, choices in (("fit", fit, FITS), ("color", color, COLORS)):
-        if not isinstance(value, str) or value not in choices:
-            raise OptionError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-    if not isinstance(exif, bool):
-        raise OptionError(f"exif must be True or False, not {exif!r}.")
-    if not _is_positive_integer(max_pixels):
-        raise OptionError(f"max_pixels must be a positive integer, not {max_pixels!r}.")
-    return DecodeOptions(None if size is None else _height_and_width(size), fit, color, exif, int(max_pixels))
+    return DecodeOptions(
+        fit=one_of("fit", fit, FITS),
+        color=one_of("color", color, COLORS),
+        exif=flag("exif", exif, takes_numbers=False),
+        max_pixels=whole_number("max_pixels", max_pixels, 1),
+        size=None if size is None else _height_and_width(size),
+    )
 
 
 def _height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
     sides: Sequence = size if isinstance(size, tuple | list) else (size, size)
-    if len(sides) != 2 or not all(map(_is_positive_integer, sides)):
+    if len(sides) != 2 or not all(is_whole(side) and side > 0 for side in sides):
         raise OptionError(f"size must be a positive integer or (height, width), not {size!r}.")
     height, width = map(int, sides)
     if height * width > DEFAULT_MAX_PIXELS:
@@ -61,7 +60,3 @@ def _height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
             f"size={size!r} asks for more than {DEFAULT_MAX_PIXELS:,} pixels. Choose a smaller size."
         )
     return height, width
-
-
-def _is_positive_integer(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._check import whole_number
+from imgparquet._check import column_name, fraction, whole_number
 from imgparquet._images.options import decode_options
 from imgparquet._read.order.hashing import Use, Visits, hashed, key_of
 from imgparquet.errors import OptionError
@@ -35,8 +35,8 @@ class Crop:
     def _keep(self, **checked: Any) -> None:
         if self.size is None:
             raise OptionError("size must be a positive integer or (height, width), not None.")
-        if self.column is not None and not isinstance(self.column, str):
-            raise OptionError(f"column must be the name of a column, not {reprlib.repr(self.column)}.")
+        if self.column is not None:
+            column_name("column", self.column)
         vars(self).update(checked, size=decode_options(size=self.size).size)
 
 
@@ -59,7 +59,7 @@ class RandomResizedCrop(Crop):
         scale, ratio = _interval("scale", self.scale), _interval("ratio", self.ratio)
         if scale[0] > 1:
             raise OptionError(f"scale is a share of the image's area, as in (0.08, 1.0), not {self.scale!r}.")
-        self._keep(scale=scale, ratio=ratio, flip=_share("flip", self.flip))
+        self._keep(scale=scale, ratio=ratio, flip=fraction("flip", self.flip))
 
     def _boxes(self, sizes: np.ndarray, draws: np.ndarray) -> np.ndarray:
         height, width = sizes[:, :1], sizes[:, 1:]
@@ -93,10 +93,8 @@ class RandomCrop(Crop):
     column: str | None = None
 
     def __post_init__(self) -> None:
-        padding = whole_number("padding", self.padding, 0)
-        if padding > _MAX_PADDING:
-            raise OptionError(f"padding must be at most {_MAX_PADDING:,} pixels, not {padding:,}.")
-        self._keep(padding=padding, flip=_share("flip", self.flip))
+        padding = whole_number("padding", self.padding, 0, _MAX_PADDING)
+        self._keep(padding=padding, flip=fraction("flip", self.flip))
 
     def _may_pad(self, height: int | None, width: int | None) -> bool:
         return self.padding > 0 or bool(np.less((height or 0, width or 0), self.size).any())
@@ -121,7 +119,7 @@ class CenterCrop(Crop):
     column: str | None = None
 
     def __post_init__(self) -> None:
-        self._keep(fraction=_share("fraction", self.fraction))
+        self._keep(fraction=fraction("fraction", self.fraction))
         if not self.fraction:
             raise OptionError("fraction must be above 0, or the crop would be empty.")
 
@@ -145,12 +143,6 @@ def may_pad(crop: Crop, height: int | None, width: int | None) -> bool:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and math.isfinite(value)
-
-
-def _share(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not _is_number(value) or not 0 <= value <= 1:
-        raise OptionError(f"{name} must be a number from 0 to 1, such as 0.5, not {reprlib.repr(value)}.")
-    return float(value)
 
 
 def _interval(name: str, value: Any) -> tuple[float, float]:

@@ -1,14 +1,13 @@
 """A reader's options, checked and turned into a plan that needs no I/O."""
 
 import os
-import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from imgparquet._check import flag, megabytes, whole_number
+from imgparquet._check import flag, function, megabytes, one_of, whole_number
 from imgparquet._read.io.table import Batch, Places, Table
 from imgparquet._read.order.hashing import Visits
 from imgparquet._read.order.schedule import Progress, Schedule
@@ -77,8 +76,8 @@ def make_plan(
     rank, world_size = whole_number("rank", rank, 0), whole_number("world_size", world_size, 1)
     if rank >= world_size:
         raise OptionError(f"rank must be from 0 to world_size - 1, but it is {rank} of {world_size}.")
-    if transform is not None and not callable(transform):
-        raise OptionError(f"transform must be a function of (row, rng), not {reprlib.repr(transform)}.")
+    if transform is not None:
+        function("transform", transform, "a function of (row, rng)")
 
     order, start = _order(view, flag("shuffle", shuffle), whole_number("seed", seed), window_mb, state)
     schedule = Schedule(
@@ -143,9 +142,7 @@ def _order(
 def _uneven_ranks(given: Any, is_shuffled: bool) -> str:
     if given is None:
         return "drop" if is_shuffled else "exact"
-    if not isinstance(given, str) or given not in ("drop", "pad", "exact"):
-        raise OptionError(f"uneven_ranks must be 'drop', 'pad' or 'exact', not {reprlib.repr(given)}.")
-    return given
+    return one_of("uneven_ranks", given, ("drop", "pad", "exact"))
 
 
 def _cores() -> int:

@@ -1,5 +1,6 @@
 """The types that a field can have, their names in JSON, and casts that change no value."""
 
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -56,6 +57,18 @@ def common_dtype(first: Any, second: Any) -> Any | None:
     if kinds <= set(_NUMBER_KINDS) or kinds == {"M"}:
         return normalize_dtype(np.promote_types(first, second))
     return first if len(kinds) == 1 else None
+
+
+def widened(
+    first: tuple[Any, Sequence[int | None]], second: tuple[Any, Sequence[int | None]]
+) -> tuple[Any, tuple[int | None, ...]] | None:
+    """Return the (dtype, shape) that can hold the values of both, or None where there is none."""
+    dtype = common_dtype(first[0], second[0])
+    if dtype is None or len(first[1]) != len(second[1]):
+        return None
+    return dtype, tuple(
+        size if size == other else None for size, other in zip(first[1], second[1], strict=True)
+    )
 
 
 def cast_exactly(array: np.ndarray, dtype: Any) -> np.ndarray | None:

@@ -11,6 +11,7 @@ import numpy as np
 from imgparquet._build.chunk import CHUNK_BYTES, CHUNK_ROWS, Chunk, RowNames
 from imgparquet._build.listing import Listing, Origin, Request
 from imgparquet._build.source import Source
+from imgparquet._check import flag
 from imgparquet._digests.captured import contents_digest
 from imgparquet._digests.fingerprint import digest
 from imgparquet._read.dataset import Dataset, checked_dataset, view_of
@@ -25,7 +26,6 @@ from imgparquet._schema.roles import may_be_ragged
 from imgparquet._schema.unischema import Hint, UnischemaField
 from imgparquet._sources.dataset_cells import embeds_files, has_encoded_cells, read_with_cells
 from imgparquet._sources.pieces import copying_seconds, suits_threads
-from imgparquet.errors import OptionError
 
 _DECODING_SECONDS_PER_BYTE = 2e-8
 _SAMPLED_ROWS = 8
@@ -40,8 +40,7 @@ def from_dataset(ds: Dataset, *, keep_encoded: bool = False) -> Source:
     By default JPEGs, image files and other tools' layouts become arrays of their decoded pixels.
     With `keep_encoded`, each cell that no function changes is copied as it is stored.
     """
-    if not isinstance(keep_encoded, bool):
-        raise OptionError(f"keep_encoded must be True or False, not {keep_encoded!r}.")
+    keep_encoded = flag("keep_encoded", keep_encoded, takes_numbers=False)
     return Source(DatasetOrigin(checked_dataset(ds, "from_dataset"), keep_encoded))
 
 

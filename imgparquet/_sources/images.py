@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from xxhash import xxh3_128
 from imgparquet._build.chunk import Rejection
 from imgparquet._build.listing import Listing, Origin, Request
 from imgparquet._build.source import Source
+from imgparquet._check import flag, one_of, whole_number
 from imgparquet._digests.fingerprint import digest
 from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
 from imgparquet._fs.names import is_image
@@ -73,14 +73,10 @@ def from_images(
     decoded is rejected; hidden files and other extensions are ignored. Nothing is read before the build.
     """
     options = decode_options(size=size, fit=fit, color=color, exif=exif, max_pixels=max_pixels)
-    for name, flag in (("shuffle", shuffle), ("geometry", geometry)):
-        if not isinstance(flag, bool):
-            raise OptionError(f"{name} must be True or False, not {flag!r}.")
-    for name, number in (("seed", seed), ("mask_fill", mask_fill), ("quality", quality)):
-        if not isinstance(number, Integral) or isinstance(number, bool):
-            raise OptionError(f"{name} must be a whole number, not {number!r}.")
-    if not -(2**31) <= mask_fill < 2**31:
-        raise OptionError(f"mask_fill must fit in 32 bits, and {mask_fill} does not.")
+    shuffle = flag("shuffle", shuffle, takes_numbers=False)
+    geometry = flag("geometry", geometry, takes_numbers=False)
+    whole_number("seed", seed)
+    whole_number("mask_fill", mask_fill, -(2**31), 2**31 - 1)
     if labels is None and classes is not None:
         raise OptionError('classes numbers the labels, so it needs labels="folder" or a table.')
     return Source(
@@ -238,10 +234,8 @@ def _label_table(
 
 
 def _codec(store: str, options: DecodeOptions, quality: int) -> Codec:
-    if not isinstance(store, str) or store not in _STORES:
-        raise OptionError(f"store must be one of {some_of(_STORES)}, not {store!r}.")
-    if not 0 <= quality <= 100:
-        raise OptionError(f"quality must be from 0 to 100, not {quality}.")
+    one_of("store", store, _STORES)
+    whole_number("quality", quality, 0, 100)
     if store == "jpeg" and options.color == "rgba":
         raise OptionError('A JPEG has no alpha, so color="rgba" needs store="png", "array" or "original".')
     if store == "original":

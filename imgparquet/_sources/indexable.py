@@ -12,6 +12,7 @@ from imgparquet._build.chunk import Chunk
 from imgparquet._build.listing import Listing, Origin, Request
 from imgparquet._build.source import Source
 from imgparquet._build.steps import function_failure
+from imgparquet._check import function
 from imgparquet._digests.fingerprint import digest, function_digest
 from imgparquet._schema.values import array_with_mask, is_masked_array
 from imgparquet.errors import OptionError, UserFunctionError
@@ -29,8 +30,7 @@ def from_indexable(dataset: Any, to_row: Callable[[Any], Mapping[str, Any]]) -> 
             f"from_indexable needs an object with a length and an index, not {type(dataset).__name__}. "
             "An iterable of dicts can go straight to write_dataset."
         )
-    if not callable(to_row):
-        raise OptionError(f"to_row must be a function that makes a dict from one item, not {to_row!r}.")
+    function("to_row", to_row, "a function that makes a dict from one item")
     return Source(_Indexable(dataset, to_row))
 
 

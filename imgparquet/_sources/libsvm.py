@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, pairwise
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ import numpy as np
 from imgparquet._build.chunk import Chunk
 from imgparquet._build.listing import Listing, Origin, Request
 from imgparquet._build.source import Source
+from imgparquet._check import flag, whole_number
 from imgparquet._digests.fingerprint import digest
 from imgparquet._fs.folder import Entry, Folder, StorageOptions, Url, open_folder
 from imgparquet._sources.libsvm_text import MAX_FEATURES, Parser, data_lines
@@ -27,7 +27,7 @@ from imgparquet._sources.pieces import (
     entry_of,
     suits_threads,
 )
-from imgparquet.errors import OptionError, SourceError
+from imgparquet.errors import SourceError
 
 _MAX_LINE_BYTES = 256 * 2**20
 # One mistyped index widens every row. Past both of these, the user has to ask for that width.
@@ -48,18 +48,11 @@ def from_libsvm(
     Files may be compressed. The label is int64 if all are whole numbers, else float64.
     Without `num_features`, the highest index sets the width.
     """
-    if num_features is not None and (
-        not isinstance(num_features, Integral)
-        or isinstance(num_features, bool)
-        or not 0 < num_features <= MAX_FEATURES
-    ):
-        raise OptionError(
-            f"num_features must be a whole number from 1 to {MAX_FEATURES:,}, not {num_features!r}."
-        )
-    if not isinstance(zero_based, bool | np.bool_):
-        raise OptionError(f"zero_based must be True or False, not {zero_based!r}.")
+    if num_features is not None:
+        num_features = whole_number("num_features", num_features, 1, MAX_FEATURES)
+    flag("zero_based", zero_based, takes_numbers=False)
     place = open_folder(url, storage_options)
-    return Source(_Libsvm(place, num_features and int(num_features), first_index=0 if zero_based else 1))
+    return Source(_Libsvm(place, num_features, first_index=0 if zero_based else 1))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from xxhash import xxh32_intdigest
 
-from imgparquet._check import whole_number
+from imgparquet._check import one_of, whole_number
 from imgparquet._fs.folder import StorageOptions
 from imgparquet.errors import ImgParquetError, OptionError, UnsupportedError
 from imgparquet.petastorm._choosing import filtered, matching, shard
@@ -193,10 +193,7 @@ def _reading_options(
     shuffle_row_groups: bool,
     **_: Any,
 ) -> dict[str, Any]:
-    if reader_pool_type not in ("thread", "process", "dummy"):
-        raise OptionError(
-            f"reader_pool_type must be 'thread', 'process' or 'dummy', not {reader_pool_type!r}."
-        )
+    one_of("reader_pool_type", reader_pool_type, ("thread", "process", "dummy"))
     # These threads only decode, so more than there are cores would not help.
     threads = min(whole_number("workers_count", workers_count, 0), os.cpu_count() or 1)
     return {

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from imgparquet._check import function
 from imgparquet._schema import unischema
 from imgparquet._text import some_of
 from imgparquet.errors import ImgParquetWarning, OptionError
@@ -28,8 +29,8 @@ class TransformSpec:
     def __post_init__(self) -> None:
         if self.removed_fields is not None and self.selected_fields is not None:
             raise OptionError("Give a TransformSpec either removed_fields or selected_fields, not both.")
-        if self.func is not None and not callable(self.func):
-            raise OptionError(f"func must be a function or None, not {self.func!r}.")
+        if self.func is not None:
+            function("func", self.func, "a function or None")
 
 
 def edit_field(name: str, numpy_dtype: Any, shape: tuple, nullable: bool = False) -> tuple:

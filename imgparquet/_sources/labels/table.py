@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from imgparquet._check import column_name
 from imgparquet._fs.folder import StorageOptions
 from imgparquet._schema.unischema import Hint
 from imgparquet._sources.labels.classes import Pinned
@@ -18,7 +19,7 @@ from imgparquet._tables.keys import Clues, KeyIndex, check_guessed_key, key_text
 from imgparquet._tables.reading import check_table, read_table
 from imgparquet._tables.table import KEY_HEADERS, LABEL_HEADERS, Table, is_missing
 from imgparquet._text import composed, some_of
-from imgparquet.errors import NotFoundError, OptionError, SourceError
+from imgparquet.errors import NotFoundError, SourceError
 
 _SAMPLE_PATHS = 1000
 
@@ -28,8 +29,8 @@ class LabelTable:
         self, source: Any, key_column: str | None, label_column: str | None, storage_options: StorageOptions
     ) -> None:
         for option, name in (("key_column", key_column), ("label_column", label_column)):
-            if not isinstance(name, str | None):
-                raise OptionError(f"{option} must be a column's name, not {name!r}.")
+            if name is not None:
+                column_name(option, name)
         self._source = check_table(source, 'labels, unless it is "folder",', storage_options)
         self._key_column, self._label_column = key_column, label_column
 
