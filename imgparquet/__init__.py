@@ -85,7 +85,7 @@ _MODULE_OF = {
     "write_dataset": "_build.write",
 }
 
-_read.dataset_html = lambda ds: _import_module("imgparquet._explore.notebook").dataset_html(ds)
+_read.dataset_html = lambda ds: _import_module("imgparquet._explore.html").dataset_html(ds)
 
 
 def __getattr__(name: str) -> object:

@@ -23,6 +23,21 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}{'es' if noun[-1] == 's' else 's'}"
 
 
+def figure(value: object) -> str:
+    """Return a statistic for people to read: a number, a list of them, text or None."""
+    if value is None:
+        return "–"
+    if isinstance(value, list):
+        return ", ".join(map(figure, value))
+    if isinstance(value, float):
+        return f"{value + 0.0:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value + 0.0:.4g}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def share(part: float, whole: float) -> str:
+    return "<0.1%" if 0 < part < whole / 1000 else f"{part / (whole or 1):.1%}"
+
+
 def composed(text: str) -> str:
     """macOS may store "é" as two characters where a spreadsheet has one."""
     return unicodedata.normalize("NFC", text)

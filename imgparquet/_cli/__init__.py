@@ -8,12 +8,12 @@ from typing import Any
 import click
 
 from imgparquet._cli.build import build
+from imgparquet._cli.console import say
 from imgparquet._cli.demo import demo
 from imgparquet._cli.explore import report, show, stats
 from imgparquet._cli.export import export
 from imgparquet._cli.inspect import head, info, rejected
 from imgparquet._cli.maintenance import vacuum, verify
-from imgparquet._cli.output import say
 from imgparquet._cli.store import store
 from imgparquet.errors import ImgParquetError
 

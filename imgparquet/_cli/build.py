@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from imgparquet._cli import options
-from imgparquet._cli.output import print_json, print_table, say, size_text
+from imgparquet._cli import console
+from imgparquet._cli.console import print_json, print_table, say, size_text
 from imgparquet._images.options import COLORS, DEFAULT_MAX_PIXELS, FITS
 from imgparquet._text import counted, some_of
 
@@ -95,13 +95,13 @@ def _choice(*names: str) -> click.Choice:
     "--max-rejected", type=_parse_limit, metavar="N", help="Fail past this count or fraction.  [default: 0.5]"
 )
 @click.option("--petastorm", is_flag=True, help="Also write the metadata that Petastorm reads.")
-@options.scheduler
-@options.storage_options_flag(
+@console.scheduler
+@console.storage_options_flag(
     "--storage-options", "For DEST, and for SRC if it has the same protocol. May be repeated."
 )
-@options.storage_options_flag("--source-storage-options", "For SRC. May be repeated.")
+@console.storage_options_flag("--source-storage-options", "For SRC. May be repeated.")
 @click.option("--progress/--no-progress", default=None, help="Show a progress bar.  [default: in a terminal]")
-@options.as_json
+@console.as_json
 @click.pass_context
 def build(
     context: click.Context,

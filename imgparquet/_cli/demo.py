@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from imgparquet._cli.build import print_summary
-from imgparquet._cli.output import say
+from imgparquet._cli.console import say
 
 if TYPE_CHECKING:
     import numpy as np

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from imgparquet._cli import options
-from imgparquet._cli.output import print_json, say
+from imgparquet._cli import console
+from imgparquet._cli.console import print_json, say
 from imgparquet._cli.statistics import print_statistics
 from imgparquet._text import counted, some_of
 from imgparquet.errors import ColumnError, OptionError, SchemaError
@@ -45,8 +45,8 @@ _view_options = _together(
         help='Keep these rows only, as in label=cat,dog or "score>=0.5". May be repeated.',
     ),
     click.option("--seed", type=click.IntRange(min=0), default=0, help="Picks the sampled rows."),
-    options.snapshot,
-    options.storage_options,
+    console.snapshot,
+    console.storage_options,
 )
 _describe_options = _together(
     click.option("--against", metavar="URL", help="Also find the images that this other dataset holds."),
@@ -64,14 +64,14 @@ _describe_options = _together(
         show_default=True,
         help="Images per finding.",
     ),
-    options.scheduler,
+    console.scheduler,
 )
 
 
 @click.command()
 @_view_options
 @_describe_options
-@options.as_json
+@console.as_json
 def stats(as_json: bool, **given: Any) -> None:
     """Compute statistics, and find duplicate, blank and leaked images."""
     _, statistics = _describe(**given)
@@ -84,7 +84,7 @@ def stats(as_json: bool, **given: Any) -> None:
 @_describe_options
 def report(output: str, **given: Any) -> None:
     """Write statistics, pictures and findings as one HTML file that works offline."""
-    from imgparquet._explore.report import report_html
+    from imgparquet._explore.html import report_html
 
     if PurePath(output).suffix.lower() not in (".html", ".htm"):
         raise OptionError(f"A report is an HTML file, so {output!r} must end in .html.")
@@ -118,8 +118,8 @@ def show(
     **given: Any,
 ) -> None:
     """Write a contact sheet: images with their class names, and masks laid over them."""
+    from imgparquet._explore.previews import sample_rows, thumbnails
     from imgparquet._explore.sheet import contact_sheet
-    from imgparquet._explore.thumbnails import sample_rows, thumbnails
 
     image_format = _SHEET_FORMATS.get(PurePath(output).suffix.lower())
     if image_format is None:
@@ -143,7 +143,7 @@ def show(
 def _open_view(
     url: str, where: tuple[str, ...], snapshot: int | None, storage_options: dict[str, Any] | None
 ) -> "Dataset":
-    from imgparquet._explore.conditions import parse_condition
+    from imgparquet._cli.where import parse_condition
     from imgparquet._read.dataset import open_dataset
 
     ds = open_dataset(url, snapshot=snapshot, storage_options=storage_options)

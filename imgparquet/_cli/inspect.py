@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from imgparquet._cli import options
-from imgparquet._cli.output import print_json, print_table, say, size_text
+from imgparquet._cli import console
+from imgparquet._cli.console import print_json, print_table, say, size_text
 from imgparquet._text import counted, some_of
 
 if TYPE_CHECKING:
@@ -21,9 +21,9 @@ _TEXT_SHOWN = 60
 
 @click.command()
 @click.argument("url")
-@options.snapshot
-@options.storage_options
-@options.as_json
+@console.snapshot
+@console.storage_options
+@console.as_json
 def info(url: str, snapshot: int | None, storage_options: dict[str, Any] | None, as_json: bool) -> None:
     """Show a dataset's size, schema, snapshots and unfinished builds."""
     from imgparquet._format.snapshot import latest_snapshot
@@ -77,9 +77,9 @@ def info(url: str, snapshot: int | None, storage_options: dict[str, Any] | None,
 @click.option(
     "-n", "--rows", "count", type=click.IntRange(min=0), default=5, show_default=True, help="How many."
 )
-@options.snapshot
-@options.storage_options
-@options.as_json
+@console.snapshot
+@console.storage_options
+@console.as_json
 def head(
     url: str, count: int, snapshot: int | None, storage_options: dict[str, Any] | None, as_json: bool
 ) -> None:
@@ -101,9 +101,9 @@ def head(
 
 @click.command()
 @click.argument("url")
-@options.snapshot
-@options.storage_options
-@options.as_json
+@console.snapshot
+@console.storage_options
+@console.as_json
 def rejected(url: str, snapshot: int | None, storage_options: dict[str, Any] | None, as_json: bool) -> None:
     """List the inputs that builds rejected, with the reasons."""
     from imgparquet._read.dataset import open_dataset

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from imgparquet._cli import options
-from imgparquet._cli.output import print_json, print_table, say, size_text
+from imgparquet._cli import console
+from imgparquet._cli.console import print_json, print_table, say, size_text
 from imgparquet._text import counted
 
 _SECONDS_PER_DAY = 86_400
@@ -13,10 +13,10 @@ _SECONDS_PER_DAY = 86_400
 
 @click.command()
 @click.argument("url")
-@options.snapshot
-@options.scheduler
-@options.storage_options
-@options.as_json
+@console.snapshot
+@console.scheduler
+@console.storage_options
+@console.as_json
 def verify(
     url: str,
     snapshot: int | None,
@@ -66,8 +66,8 @@ def verify(
     help="Spare builds that were active more recently. With 0, a running build is stopped from committing.",
 )
 @click.option("--dry-run", is_flag=True, help="List what would be deleted, and change nothing.")
-@options.storage_options
-@options.as_json
+@console.storage_options
+@console.as_json
 def vacuum(
     url: str, older_than: float, dry_run: bool, storage_options: dict[str, Any] | None, as_json: bool
 ) -> None:

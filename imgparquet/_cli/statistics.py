@@ -3,9 +3,8 @@
 from math import ceil
 from typing import Any
 
-from imgparquet._cli.output import print_table, say
-from imgparquet._explore.wording import FINDING_TITLES, figure, members, share
-from imgparquet._text import counted
+from imgparquet._cli.console import print_table, say
+from imgparquet._text import counted, figure, share
 
 _FIGURES = ("min", "max", "mean", "std")
 _LINES_SHOWN = 20
@@ -36,7 +35,7 @@ def print_statistics(statistics: dict[str, Any]) -> None:
     if any(column["kind"] == "image" for column in columns.values()):
         say()
         for key, finding in statistics.get("findings", {}).items():
-            _print_finding(FINDING_TITLES[key], finding)
+            _print_finding(key, finding)
 
 
 def _column_lines(name: str, column: dict[str, Any]) -> list[list[str]]:
@@ -97,13 +96,15 @@ def _cluster_line(group: dict[str, Any]) -> tuple[str, str]:
     return counted(size, "row"), ", ".join(f"{name} {count / size:.0%}" for name, count in labels)
 
 
-def _print_finding(title: str, finding: dict[str, Any]) -> None:
+def _print_finding(key: str, finding: dict[str, Any]) -> None:
+    from imgparquet._explore.findings import FINDING_TITLES, members
+
     def some(names: list[str], count: int) -> str:
         more = count - len(names[:_NAMES_SHOWN])
         return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more else "")
 
     nothing = "none" if finding.get("comparable", True) else "not comparable"
-    say(f"{title}: {figure(finding['count'] or nothing)}")
+    say(f"{FINDING_TITLES[key]}: {figure(finding['count'] or nothing)}")
     groups = finding["groups"][:_LINES_SHOWN]
     for group in groups:
         theirs = (

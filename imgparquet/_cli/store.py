@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from imgparquet._cli import options
-from imgparquet._cli.output import print_json, print_table, say
+from imgparquet._cli import console
+from imgparquet._cli.console import print_json, print_table, say
 from imgparquet._cli.statistics import print_statistics
 from imgparquet._text import counted
 from imgparquet.errors import NotFoundError
@@ -15,8 +15,8 @@ from imgparquet.errors import NotFoundError
 @click.argument("url")
 @click.argument("name", required=False)
 @click.option("--version", type=int, help="With NAME: inspect this version instead of the newest.")
-@options.storage_options
-@options.as_json
+@console.storage_options
+@console.as_json
 def store(
     url: str, name: str | None, version: int | None, storage_options: dict[str, Any] | None, as_json: bool
 ) -> None:

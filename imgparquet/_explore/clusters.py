@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._explore.columns import labels_at
+from imgparquet._explore.previews import labels_at
 from imgparquet._images.resize import resize
 from imgparquet._read.dataset import Dataset
 from imgparquet._schema.roles import channels_last, column_kind, fields_of_kind, is_label

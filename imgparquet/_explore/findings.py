@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from imgparquet._explore.columns import label_names, labels_at, paths_at, present, values_at
+from imgparquet._explore.previews import label_names, labels_at, paths_at, present, values_at
 from imgparquet._read.dataset import Dataset
 from imgparquet._schema.decoding import Column
 from imgparquet._schema.roles import channels_last, image_fields, image_shape, label_field
@@ -18,6 +18,13 @@ Marks = Mapping[str, np.ndarray]
 
 _BLANK, _PRESENT = 1, 2
 _LABELS_AT_ONCE = 2**16
+
+FINDING_TITLES = {
+    "duplicates": "Duplicate images",
+    "conflicting_labels": "Duplicates with different labels",
+    "blank": "Blank images",
+    "shared": "Images shared with another dataset",
+}
 
 
 class _Group(NamedTuple):
@@ -88,6 +95,15 @@ def find_shared(
         "count": count,
         "groups": groups,
     }
+
+
+def members(group: dict[str, Any], prefix: str = "") -> list[str]:
+    """Name each listed row of a finding's group, with its label unless its folder says that already."""
+    pairs = zip(group.get(f"{prefix}paths", []), group.get(f"{prefix}labels", []), strict=True)
+    return [
+        path if label is None or path.startswith(f"{label}/") else f"{path} ({label})"
+        for path, label in pairs
+    ]
 
 
 def repeated_rows(marks: np.ndarray) -> np.ndarray:

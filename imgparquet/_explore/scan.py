@@ -9,8 +9,8 @@ import numpy as np
 from imgparquet._dask.runner import Runner
 from imgparquet._dask.tasks import stop_requested
 from imgparquet._explore.clusters import feature_fields, features_of
-from imgparquet._explore.correlation import Comoments
 from imgparquet._explore.findings import marks_of
+from imgparquet._explore.numbers import Comoments
 from imgparquet._explore.summaries import ColumnSummary, summary_for
 from imgparquet._read.dataset import Dataset, view_of
 from imgparquet._schema.roles import column_kind, image_fields
@@ -27,7 +27,7 @@ _GUESSED_LENGTH = 64
 
 
 @dataclass(frozen=True)
-class Plan:
+class Survey:
     """What to gather."""
 
     ds: Dataset
@@ -46,19 +46,19 @@ class Gathered:
     features: dict[int, list[np.ndarray]]
 
     @classmethod
-    def empty(cls, plan: Plan, rows: int) -> "Gathered":
-        schema, summary_type = plan.ds.schema, summary_for if plan.measured else ColumnSummary
+    def empty(cls, survey: Survey, rows: int) -> "Gathered":
+        schema, summary_type = survey.ds.schema, summary_for if survey.measured else ColumnSummary
         return cls(
-            {name: summary_type(schema.fields[name]) for name in plan.summarized},
-            Comoments.empty(len(plan.correlated)),
-            {image.name: np.zeros(rows, np.uint64) for image in image_fields(schema) if plan.marked},
+            {name: summary_type(schema.fields[name]) for name in survey.summarized},
+            Comoments.empty(len(survey.correlated)),
+            {image.name: np.zeros(rows, np.uint64) for image in image_fields(schema) if survey.marked},
             {},
         )
 
 
-def scan(plan: Plan, runner: Runner) -> Gathered:
-    whole = Gathered.empty(plan, len(plan.ds))
-    tasks = dict(enumerate(_cut(plan.ds))) if _columns_read(plan) else {}
+def scan(survey: Survey, runner: Runner) -> Gathered:
+    whole = Gathered.empty(survey, len(survey.ds))
+    tasks = dict(enumerate(_cut(survey.ds))) if _columns_read(survey) else {}
     comoments = {}
 
     def merge(index: int, part: Gathered) -> None:
@@ -69,40 +69,40 @@ def scan(plan: Plan, runner: Runner) -> Gathered:
         whole.features |= part.features
         comoments[index] = part.comoments
 
-    runner.check_visible([view_of(plan.ds).folder])
+    runner.check_visible([view_of(survey.ds).folder])
     # The work is in NumPy, Pillow and the decoders, which let threads run side by side.
-    runner.run(_describe_rows, plan, tasks, merge, prefer_threads=True)
+    runner.run(_describe_rows, survey, tasks, merge, prefer_threads=True)
     whole.comoments = sum((comoments[index] for index in tasks), whole.comoments)
     return whole
 
 
-def _describe_rows(plan: Plan, _index: int, rows: range) -> Gathered:
-    part = Gathered.empty(plan, len(rows))
-    schema, start = plan.ds.schema, 0
+def _describe_rows(survey: Survey, _index: int, rows: range) -> Gathered:
+    part = Gathered.empty(survey, len(rows))
+    schema, start = survey.ds.schema, 0
     placing = feature_fields(schema)
-    view = plan.ds.select(_columns_read(plan)).subset(rows)
-    with view.reader(batch_size=_batch_rows(plan.ds), threads=0, window_mb=_WINDOW_MB) as reader:
+    view = survey.ds.select(_columns_read(survey)).subset(rows)
+    with view.reader(batch_size=_batch_rows(survey.ds), threads=0, window_mb=_WINDOW_MB) as reader:
         for batch in reader:
             if stop_requested():
                 break
             stop = start + len(next(iter(batch.values())))
             for name, summary in part.summaries.items():
                 summary.add(batch[name])
-            if plan.correlated:
-                part.comoments += Comoments.of([batch[name] for name in plan.correlated])
+            if survey.correlated:
+                part.comoments += Comoments.of([batch[name] for name in survey.correlated])
             for name, marks in part.marks.items():
                 marks[start:stop] = marks_of(schema.fields[name], batch[name])
             first = rows.start + start
-            for row in plan.sample[slice(*plan.sample.searchsorted([first, rows.start + stop]))].tolist():
+            for row in survey.sample[slice(*survey.sample.searchsorted([first, rows.start + stop]))].tolist():
                 part.features[row] = [features_of(f, batch[f.name][row - first]) for f in placing]
             start = stop
     return part
 
 
-def _columns_read(plan: Plan) -> list[str]:
-    fields = feature_fields(plan.ds.schema) if len(plan.sample) else []
-    fields += image_fields(plan.ds.schema) if plan.marked else []
-    return list(dict.fromkeys([*plan.summarized, *plan.correlated, *(f.name for f in fields)]))
+def _columns_read(survey: Survey) -> list[str]:
+    fields = feature_fields(survey.ds.schema) if len(survey.sample) else []
+    fields += image_fields(survey.ds.schema) if survey.marked else []
+    return list(dict.fromkeys([*survey.summarized, *survey.correlated, *(f.name for f in fields)]))
 
 
 def _cut(ds: Dataset) -> list[range]:

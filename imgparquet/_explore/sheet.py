@@ -9,7 +9,7 @@ import font_source_sans_pro
 from PIL import Image, ImageDraw, ImageFont
 from PIL.ImageFont import FreeTypeFont
 
-from imgparquet._explore.thumbnails import Thumbnail, legend_of
+from imgparquet._explore.previews import Thumbnail, legend_of
 from imgparquet._text import printable
 from imgparquet.errors import OptionError
 

@@ -7,11 +7,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from imgparquet._explore.columns import class_name
 from imgparquet._explore.numbers import MOST_BINS, Numbers, of_counts, summarize
 from imgparquet._schema.decoding import Column
 from imgparquet._schema.dtypes import dtype_name, kind_of
-from imgparquet._schema.roles import channels_last, class_names, column_kind, image_shape, is_label
+from imgparquet._schema.roles import (
+    channels_last,
+    class_name,
+    class_names,
+    column_kind,
+    image_shape,
+    is_label,
+)
 from imgparquet._schema.unischema import UnischemaField
 
 _BINS = 64
@@ -24,7 +30,7 @@ _VALUES_AT_ONCE = 2**18
 _NO_FIGURES = dict.fromkeys(("min", "max", "mean", "std"))
 
 
-class Tally:
+class Frequencies:
     """How often each value occurs, until more than `limit` differ: then `counts` is None."""
 
     def __init__(self, limit: int) -> None:
@@ -32,7 +38,7 @@ class Tally:
         self.counts: Counter[Any] | None = Counter()
 
     def add(self, values: Any) -> None:
-        """Count an iterable of values, or add another tally's `counts`."""
+        """Count an iterable of values, or add the `counts` of another."""
         if self.counts is not None and values is not None:
             self.counts.update(values)
         if self.counts is None or values is None or len(self.counts) > self.limit:
@@ -83,7 +89,7 @@ class OrderedSummary(ColumnSummary):
     def __init__(self, field: UnischemaField) -> None:
         super().__init__(field)
         self.ends: list[Any] = []
-        self.tally = Tally(_MOST_LABELS if is_label(field) else _MOST_TEXTS)
+        self.tally = Frequencies(_MOST_LABELS if is_label(field) else _MOST_TEXTS)
 
     def merge(self, other: "OrderedSummary") -> None:
         super().merge(other)
@@ -119,7 +125,7 @@ class NumberSummary(ColumnSummary):
         super().__init__(field)
         self.elements = 0
         self.numbers: Numbers | None = None
-        self.labels = Tally(_MOST_LABELS) if is_label(field) else None
+        self.labels = Frequencies(_MOST_LABELS) if is_label(field) else None
 
     def merge(self, other: "NumberSummary") -> None:
         super().merge(other)
@@ -168,7 +174,7 @@ class ImageSummary(ColumnSummary):
         self.elements = 0
         self.channels: list[Numbers | None] = [None] * (image_shape(field)[2] or 0)
         self.sides: list[Numbers | None] = [None, None]
-        self.sizes = Tally(_MOST_SIZES)
+        self.sizes = Frequencies(_MOST_SIZES)
 
     def merge(self, other: "ImageSummary") -> None:
         super().merge(other)

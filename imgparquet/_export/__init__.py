@@ -1,20 +1,21 @@
 """Writing a dataset in the layouts that other tools expect."""
 
-from imgparquet._export.files import write_image_files
-from imgparquet._export.job import ExportJob, Roles
-from imgparquet._export.tables import write_hugging_face, write_spark_images
+from imgparquet._export.export_job import ExportJob, Roles
+from imgparquet._export.image_files import write_image_files
+from imgparquet._export.parquet_files import write_hugging_face, write_spark_images
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.housekeeping import is_housekeeping
 from imgparquet._read.dataset import Dataset
 from imgparquet.errors import AlreadyExistsError
 
-__all__ = ["Roles", "export_dataset"]
-
 _WRITERS = {"huggingface": write_hugging_face, "spark-image": write_spark_images, "folder": write_image_files}
 
 
-def export_dataset(ds: Dataset, destination: Folder, layout: str, roles: Roles) -> ExportJob:
+def export_dataset(
+    ds: Dataset, destination: Folder, layout: str, image_column: str | None, label_column: str | None
+) -> ExportJob:
     """Export to a new or empty folder, and return the finished job. A failed export leaves no files."""
+    roles = Roles.of(ds.schema, image_column, label_column)
     found = destination.stat()
     if found and (not found.is_folder or not all(is_housekeeping(e.name) for e in destination.entries())):
         raise AlreadyExistsError(f"{destination.url_of()!r} is not empty. Export to a new or empty folder.")

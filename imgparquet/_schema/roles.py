@@ -92,6 +92,12 @@ def class_names(field: UnischemaField) -> list[str]:
     return [name if uses[name] == 1 else f"{name} ({n})" for n, name in enumerate(field.classes or [])]
 
 
+def class_name(names: list[str], label: Any) -> str:
+    if not names:
+        return str(label)
+    return names[label] if 0 <= label < len(names) else f"{label} (no name)"
+
+
 def may_be_ragged(field: UnischemaField) -> bool:
     """Whether one value can hold arrays that differ in shape."""
     return field.codec._holds_lists and None in field.shape[1:]

@@ -14,7 +14,7 @@ from PIL import Image
 import imgparquet as ip
 from imgparquet import errors
 from imgparquet._cli.export import export
-from imgparquet._export import tables
+from imgparquet._export import parquet_files
 
 FORMATS = ["huggingface", "spark-image", "folder"]
 
@@ -61,8 +61,8 @@ def test_arrays_become_exact_pngs_named_after_their_paths(photos, tmp_path):
 @pytest.mark.parametrize("layout", FORMATS[:2])
 @pytest.mark.filterwarnings("ignore:.*Spark could not decode")
 def test_parquet_exports_read_back_from_many_files(tmp_path, layout, monkeypatch):
-    monkeypatch.setattr(tables, "_ROW_GROUP_BYTES", 100)
-    monkeypatch.setattr(tables, "_FILE_BYTES", 1000)
+    monkeypatch.setattr(parquet_files, "_ROW_GROUP_BYTES", 100)
+    monkeypatch.setattr(parquet_files, "_FILE_BYTES", 1000)
     rows = [{"image": grey(i) if i != 3 else None, "id": i, "boxes": np.ones((i % 3, 4))} for i in range(40)]
     run(build(rows, tmp_path / "ds").url, tmp_path / "out", layout)
     assert len(files_in(tmp_path / "out")) > 1
@@ -123,7 +123,7 @@ def test_a_destination_that_is_not_empty_is_refused(tmp_path, layout):
 
 @pytest.mark.parametrize("layout", FORMATS)
 def test_a_failed_export_leaves_no_files(tmp_path, layout, monkeypatch):
-    monkeypatch.setattr(tables, "_ROW_GROUP_BYTES", 1)
+    monkeypatch.setattr(parquet_files, "_ROW_GROUP_BYTES", 1)
     rows = [{"image": np.zeros((8, 8, 3 if i < 9 else 5), np.uint8), "label": i} for i in range(10)]
     with pytest.raises(errors.SchemaError, match="row 9"):
         run(build(rows, tmp_path / "ds").url, tmp_path / "out", layout)

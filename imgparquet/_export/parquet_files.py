@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from imgparquet._export.job import Chunk, ExportJob
+from imgparquet._export.export_job import ExportJob, Portion
 from imgparquet._interop.image_codecs import SPARK_CHANNEL_ORDER, SPARK_MODES
 from imgparquet._interop.survey import HUGGING_FACE_KEY
 from imgparquet._schema.decoding import Column
 from imgparquet._schema.dtypes import arrow_scalar_type, kind_of
-from imgparquet._schema.roles import may_be_ragged
+from imgparquet._schema.roles import channels_last, may_be_ragged
 from imgparquet._schema.unischema import UnischemaField
 from imgparquet.errors import SchemaError
 
@@ -41,16 +41,16 @@ def write_hugging_face(job: ExportJob) -> None:
             features[field.name] = {"_type": "Sequence", "feature": label} if field.shape else label
     schema = pa.schema(types, {HUGGING_FACE_KEY: json.dumps({"info": {"features": features}})})
 
-    def columns_of(chunk: Chunk) -> dict[str, Any]:
+    def columns_of(portion: Portion) -> dict[str, Any]:
         # `datasets` opens a path only where there are no bytes, and such a row is null here.
-        paths = job.column(chunk, roles.path)
+        paths = job.column(portion, roles.path)
         images = {
             name: [data and {"bytes": data, "path": path} for data, path in zip(files, paths, strict=True)]
-            for name, files in chunk.files.items()
+            for name, files in portion.files.items()
         }
-        return {**chunk.values, **images}
+        return {**portion.values, **images}
 
-    _write(job, schema, map(columns_of, job.chunks([field.name for field in others], list(roles.images))))
+    _write(job, schema, map(columns_of, job.portions([field.name for field in others], list(roles.images))))
 
 
 def write_spark_images(job: ExportJob) -> None:
@@ -67,21 +67,23 @@ def write_spark_images(job: ExportJob) -> None:
     if has_names := has_names and name_column not in types:
         types[name_column] = pa.string()
 
-    def columns_of(chunk: Chunk) -> dict[str, Any]:
-        columns: dict[str, Any] = dict(chunk.values)
+    def columns_of(portion: Portion) -> dict[str, Any]:
+        columns: dict[str, Any] = dict(portion.values)
         origins = [
-            path or f"row {n}" for n, path in zip(chunk.rows, job.column(chunk, roles.path), strict=True)
+            path or f"row {n}" for n, path in zip(portion.rows, job.column(portion, roles.path), strict=True)
         ]
-        for name, channels_last in roles.images.items():
+        for name, field in roles.images.items():
             columns[name] = [
-                _spark_image(name, origin, None if value is None else channels_last(value))
+                _spark_image(name, origin, None if value is None else channels_last(field, value))
                 for origin, value in zip(origins, columns[name], strict=True)
             ]
         if has_names:
-            columns[name_column] = job.label_names(chunk)
+            columns[name_column] = job.label_names(portion)
         return columns
 
-    _write(job, pa.schema(types), map(columns_of, job.chunks([*roles.images, *(f.name for f in others)], [])))
+    _write(
+        job, pa.schema(types), map(columns_of, job.portions([*roles.images, *(f.name for f in others)], []))
+    )
 
 
 def _spark_image(name: str, origin: str, pixels: np.ndarray | None) -> dict[str, Any]:
@@ -140,9 +142,9 @@ def _lists(values: Column, arrow_type: pa.DataType) -> pa.Array:
     return pa.concat_arrays(rows)
 
 
-def _row_groups(schema: pa.Schema, chunks: Iterable[dict[str, Any]]) -> Iterator[pa.Table]:
+def _row_groups(schema: pa.Schema, portions: Iterable[dict[str, Any]]) -> Iterator[pa.Table]:
     held, size = [], 0
-    for columns in chunks:
+    for columns in portions:
         held.append(
             pa.record_batch([_to_arrow(columns[field.name], field) for field in schema], schema=schema)
         )
@@ -154,8 +156,8 @@ def _row_groups(schema: pa.Schema, chunks: Iterable[dict[str, Any]]) -> Iterator
         yield pa.Table.from_batches(held)
 
 
-def _write(job: ExportJob, schema: pa.Schema, chunks: Iterable[dict[str, Any]]) -> None:
-    groups = _row_groups(schema, chunks)
+def _write(job: ExportJob, schema: pa.Schema, portions: Iterable[dict[str, Any]]) -> None:
+    groups = _row_groups(schema, portions)
     first = next(groups, schema.empty_table())
     for number in count():
         name = f"part-{number:05}.parquet"

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 
 from xxhash import xxh3_64_intdigest
 
-from imgparquet._export.job import ExportJob
+from imgparquet._export.export_job import ExportJob
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.retry import with_retries
 from imgparquet._images.options import IMAGE_EXTENSIONS
@@ -31,8 +31,13 @@ def write_image_files(job: ExportJob) -> None:
     job.note_left_out([name for name in fields if name not in (roles.image, *texts)])
     names = _Names(roles.class_names.get(roles.label or "", []), has_folders=roles.label is not None)
     digits = len(str(len(job.ds)))
-    for chunk in job.chunks(texts, [roles.image]):
-        columns = chunk.rows, chunk.files[roles.image], job.label_names(chunk), job.column(chunk, roles.path)
+    for portion in job.portions(texts, [roles.image]):
+        columns = (
+            portion.rows,
+            portion.files[roles.image],
+            job.label_names(portion),
+            job.column(portion, roles.path),
+        )
         files = [
             (names.of_file(label, path or f"{row:0{digits}}", data), data)
             for row, data, label, path in zip(*columns, strict=True)

@@ -1,17 +1,26 @@
-"""Small pictures of chosen rows, with their class names, and masks laid over them."""
+"""Chosen rows as people see them: their paths, their class names, and thumbnails with masks laid over them."""
 
 import base64
 import colorsys
 import io
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from imgparquet._explore.columns import labels_at, paths_at, values_at
-from imgparquet._read.dataset import Dataset
-from imgparquet._schema.roles import channels_last, class_names, fields_of_kind, image_fields
+from imgparquet._read.dataset import Dataset, view_of
+from imgparquet._schema.decoding import Column
+from imgparquet._schema.roles import (
+    channels_last,
+    class_name,
+    class_names,
+    fields_of_kind,
+    image_fields,
+    label_field,
+    path_field,
+)
 from imgparquet._schema.unischema import UnischemaField
 
 _ROWS_AT_ONCE = 8
@@ -132,3 +141,31 @@ def _overlay(tile: Thumbnail, values: np.ndarray, colored: set[int], names: list
         pixels[inside] = pixels[inside] * (1 - _MASK_OPACITY) + np.multiply(_color_of(value), _MASK_OPACITY)
     regions = {value: names[value] if 0 <= value < len(names) else f"mask {value}" for value in shown}
     return tile._replace(picture=Image.fromarray(pixels), regions=regions)
+
+
+def label_names(field: UnischemaField, labels: Column) -> list[str | None]:
+    name_of = partial(class_name, class_names(field))
+    return [None if cell is None else ", ".join(map(name_of, np.ravel(cell).tolist())) for cell in labels]
+
+
+def values_at(ds: Dataset, field: UnischemaField, rows: Sequence[int] | np.ndarray) -> Column:
+    return ds.select([field.name])[np.asarray(rows)][field.name] if len(rows) else []
+
+
+def paths_at(ds: Dataset, rows: Sequence[int] | np.ndarray) -> list[str]:
+    """Return each row's path. Without one it is "row 12", counted in the whole dataset and not in a view."""
+    field = path_field(ds.schema)
+    paths = values_at(ds, field, rows) if field else [None] * len(rows)
+    stored = view_of(ds).rows.at(np.asarray(rows, np.int64))
+    return [f"row {row}" if path is None else str(path) for row, path in zip(stored, paths, strict=True)]
+
+
+def labels_at(ds: Dataset, rows: Sequence[int] | np.ndarray) -> list[str | None]:
+    """Return each row's class name, or None."""
+    field = label_field(ds.schema)
+    return label_names(field, values_at(ds, field, rows)) if field else [None] * len(rows)
+
+
+def present(column: Column) -> Iterator[tuple[int, Any]]:
+    """Yield each value that is not null, with its position."""
+    return ((position, value) for position, value in enumerate(column) if value is not None)

@@ -1,8 +1,9 @@
-"""One export: its rows, a bounded number at a time, and an account of what became of them."""
+"""One export: what its columns mean, its rows, a bounded number at a time, and an account of what became of them."""
 
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,23 +13,56 @@ from imgparquet._fs.folder import Folder
 from imgparquet._images.encode import encode_image
 from imgparquet._interop.image_codecs import HuggingFaceImageCodec
 from imgparquet._read.dataset import Dataset, view_of
-from imgparquet._schema.codecs import CompressedImageCodec, ImageFileCodec
+from imgparquet._schema.codecs import ImageFileCodec
 from imgparquet._schema.decoding import Column
-from imgparquet.errors import ImageError, ImgParquetError, SchemaError
+from imgparquet._schema.roles import (
+    channels_last,
+    class_names,
+    fields_of_kind,
+    image_fields,
+    label_field,
+    path_field,
+)
+from imgparquet._schema.unischema import Unischema, UnischemaField
+from imgparquet._text import some_of
+from imgparquet.errors import ColumnError, ImageError, ImgParquetError, SchemaError
 
-_CHUNK_BYTES = 2**24
-_MOST_CHUNK_ROWS = 4096
+_PORTION_BYTES = 2**24
+_MOST_PORTION_ROWS = 4096
 
 
 @dataclass(frozen=True)
 class Roles:
-    """What the columns mean, which a schema does not say."""
+    """What the columns mean in this export."""
 
-    # The main image first, each with the function that makes a value (height, width, channels).
-    images: dict[str, Callable[[np.ndarray], np.ndarray]]
+    images: dict[str, UnischemaField]  # the main image first
     label: str | None
     path: str | None
     class_names: dict[str, list[str]]  # by column; no name stands twice
+
+    @classmethod
+    def of(cls, schema: Unischema, image_column: str | None, label_column: str | None) -> "Roles":
+        fields = schema.fields
+        if unknown := [
+            name for name in (image_column, label_column) if name is not None and name not in fields
+        ]:
+            raise ColumnError(f"There is no column {unknown[0]!r}. The columns are {some_of(fields, 30)}.")
+        chosen = [fields[image_column]] if image_column else []
+        images = list(filter(_fits_a_file, [*chosen, *image_fields(schema), *fields_of_kind(schema, "mask")]))
+        if not images or (chosen and not _fits_a_file(chosen[0])):
+            subject = f"Column {image_column!r} holds no" if image_column else "The dataset has no column of"
+            raise SchemaError(
+                f"{subject} uint8 or uint16 images. Name one of two or three dimensions with --image-column, "
+                "or make one with from_dataset(ds).map(...)."
+            )
+        label = fields[label_column] if label_column else label_field(schema)
+        path = path_field(schema) or fields.get(f"{images[0].name}.origin")
+        return cls(
+            images={field.name: field for field in images},
+            label=label.name if label else None,
+            path=path.name if path and not path.shape else None,
+            class_names={name: class_names(field) for name, field in fields.items() if field.classes},
+        )
 
     @property
     def image(self) -> str:
@@ -36,7 +70,7 @@ class Roles:
 
 
 @dataclass(frozen=True)
-class Chunk:
+class Portion:
     rows: range
     values: dict[str, Column]
     files: dict[str, list[bytes | None]]  # image columns, encoded
@@ -48,10 +82,10 @@ class ExportJob:
     destination: Folder
     roles: Roles
     rows: int = 0
-    notes: list[str] = field(default_factory=list)
-    created: set[str] = field(default_factory=set)  # names at the top of the destination
+    notes: list[str] = dataclasses.field(default_factory=list)
+    created: set[str] = dataclasses.field(default_factory=set)  # names at the top of the destination
 
-    def chunks(self, decoded: list[str], encoded: list[str]) -> Iterator[Chunk]:
+    def portions(self, decoded: list[str], encoded: list[str]) -> Iterator[Portion]:
         """Yield all rows: some columns as values, and some image columns as the bytes of files."""
         stored = [name for name in encoded if self.keeps_files(name)]
         to_encode = [name for name in encoded if name not in stored]
@@ -66,11 +100,11 @@ class ExportJob:
                     files[name] = [
                         self._png(name, *pair) for pair in zip(rows, values.pop(name), strict=True)
                     ]
-                yield Chunk(rows, values, files)
+                yield Portion(rows, values, files)
                 progress.update(len(rows))
-                # Rows can be of any size, so chunks grow only as far as those just seen allow.
+                # Rows can be of any size, so portions grow only as far as those just seen allow.
                 start = rows.stop
-                count = min(_CHUNK_BYTES * count // (size + 1) + 1, 2 * count, _MOST_CHUNK_ROWS)
+                count = min(_PORTION_BYTES * count // (size + 1) + 1, 2 * count, _MOST_PORTION_ROWS)
 
     def keeps_files(self, name: str) -> bool:
         codec = self.ds.schema.fields[name].codec
@@ -79,14 +113,14 @@ class ExportJob:
             return codec.size is None or (
                 len(self.roles.images) == 1 and "affine" not in self.ds.schema.fields
             )
-        return isinstance(codec, CompressedImageCodec | HuggingFaceImageCodec)
+        return codec._holds_files or isinstance(codec, HuggingFaceImageCodec)
 
-    def column(self, chunk: Chunk, name: str | None) -> Any:
-        return [None] * len(chunk.rows) if name is None else chunk.values[name]
+    def column(self, portion: Portion, name: str | None) -> Any:
+        return [None] * len(portion.rows) if name is None else portion.values[name]
 
-    def label_names(self, chunk: Chunk) -> list[str | None]:
+    def label_names(self, portion: Portion) -> list[str | None]:
         names = dict(enumerate(self.roles.class_names.get(self.roles.label or "", [])))
-        labels = self.column(chunk, self.roles.label)
+        labels = self.column(portion, self.roles.label)
         return [None if label is None else names.get(label, str(label)) for label in labels]
 
     def note_left_out(self, names: list[str]) -> None:
@@ -105,9 +139,16 @@ class ExportJob:
 
     def _png(self, name: str, row: int, value: np.ndarray | None) -> bytes | None:
         try:
-            return None if value is None else encode_image(self.roles.images[name](value), "png")
+            return (
+                None if value is None else encode_image(channels_last(self.roles.images[name], value), "png")
+            )
         except ImageError as error:
             raise SchemaError(f"Column {name!r} of row {row} cannot be exported: {error}.") from None
+
+
+def _fits_a_file(field: UnischemaField) -> bool:
+    """Other types stay arrays, since no image file would hold them exactly."""
+    return len(field.shape) in (2, 3) and field.numpy_dtype in (np.uint8, np.uint16)
 
 
 def _size_of(column: Any) -> int:
