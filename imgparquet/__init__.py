@@ -8,7 +8,6 @@ from imgparquet.errors import ImgParquetError
 
 if TYPE_CHECKING:
     from imgparquet._build.source import Source
-    from imgparquet._build.write import write_dataset
     from imgparquet._explore.describe import describe
     from imgparquet._feature_store import FeatureStore
     from imgparquet._images.decode import decode_image
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
     from imgparquet._sources.images import from_images
     from imgparquet._sources.indexable import from_indexable
     from imgparquet._sources.libsvm import from_libsvm
+    from imgparquet._write_dataset import write_dataset
 
 __version__ = "0.1.0"
 
@@ -82,7 +82,7 @@ _MODULE_OF = {
     "from_indexable": "_sources.indexable",
     "from_libsvm": "_sources.libsvm",
     "open_dataset": "_read.dataset",
-    "write_dataset": "_build.write",
+    "write_dataset": "_write_dataset",
 }
 
 _read.dataset_html = lambda ds: _import_module("imgparquet._explore.html").dataset_html(ds)

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from imgparquet._build.inference import Observation
-from imgparquet._build.staging import FileStager, Key, Layout
+from imgparquet._build.staging import FileLayout, FileStager, Key
 from imgparquet._build.task import MAX_PARTITIONS, Job, Receipt, hand_in
 from imgparquet._dask.tasks import stop_requested
 from imgparquet._format.footer import UNISCHEMA_KEY
@@ -36,26 +36,26 @@ _MIN_TASK_BYTES = 64 * 2**20
 _OPEN_FILES = 128
 
 
-class Piece(NamedTuple):
+class StagedGroup(NamedTuple):
     """One row group of a staged file."""
 
     path: str
     file_size: int
-    row_group: int
+    number: int
     size: int  # roughly
     near: str  # a row of the same slice, for errors
 
 
 class Rewrite(NamedTuple):
     key: Key
-    pieces: list[Piece]
+    row_groups: list[StagedGroup]
 
 
 @dataclass(frozen=True)
 class RegroupJob:
-    build: Workspace
+    workspace: Workspace
     schema: Unischema
-    layout: Layout
+    layout: FileLayout
 
 
 def plan_files(job: Job, receipts: list[Receipt], schema: Unischema) -> list[DataFile | Rewrite]:
@@ -63,7 +63,7 @@ def plan_files(job: Job, receipts: list[Receipt], schema: Unischema) -> list[Dat
     by_key = bool(job.layout.partition_by) and not job.grouped
     is_integer = [kind_of(schema.fields[name].numpy_dtype) in "iu" for name in job.layout.partition_by]
     ready: dict[str, DataFile] = {}
-    groups: dict[tuple[int, Key], list[Piece]] = defaultdict(list)
+    groups: dict[tuple[int, Key], list[StagedGroup]] = defaultdict(list)
     for index, receipt in enumerate(receipts):
         for (file, keys), seen in receipt.files:
             if job.blueprint.schema(seen) == schema:
@@ -74,18 +74,18 @@ def plan_files(job: Job, receipts: list[Receipt], schema: Unischema) -> list[Dat
                 key = tuple(
                     int(v) if whole and v is not None else v for v, whole in zip(key, is_integer, strict=True)
                 )
-                piece = Piece(file.path, file.size, number, int(rows * row_bytes), near)
-                groups[0 if by_key else index, key].append(piece)
+                row_group = StagedGroup(file.path, file.size, number, int(rows * row_bytes), near)
+                groups[0 if by_key else index, key].append(row_group)
     check_partition_count(job, len({key for _, key in groups}))
 
     planned: list[DataFile | Rewrite] = []
     for group in sorted(groups, key=_key_order) if by_key else groups:
-        for pieces in _fill(groups[group], _MAX_FILE_BYTES) if by_key else [groups[group]]:
-            whole = ready.get(pieces[0].path)
-            if whole and len(pieces) == len(whole.row_groups) and pieces[-1].path == whole.path:
+        for row_groups in _fill(groups[group], _MAX_FILE_BYTES) if by_key else [groups[group]]:
+            whole = ready.get(row_groups[0].path)
+            if whole and len(row_groups) == len(whole.row_groups) and row_groups[-1].path == whole.path:
                 planned.append(whole)
             else:
-                planned.append(Rewrite(group[1], pieces))
+                planned.append(Rewrite(group[1], row_groups))
     return planned
 
 
@@ -98,32 +98,34 @@ def rewrite_tasks(planned: list[DataFile | Rewrite]) -> list[list[Rewrite]]:
             tasks.append([])
             size = 0
         tasks[-1].append(rewrite)
-        size += sum(piece.size for piece in rewrite.pieces)
+        size += sum(row_group.size for row_group in rewrite.row_groups)
     return tasks
 
 
 def rewrite_files(job: RegroupJob, index: int, rewrites: list[Rewrite]) -> Receipt:
     @lru_cache(_OPEN_FILES)
     def open_staged(path: str, size: int) -> tuple[pq.ParquetFile, Unischema]:
-        parquet = open_parquet(job.build.folder, path, size)
+        parquet = open_parquet(job.workspace.folder, path, size)
         return parquet, Unischema.from_json(parquet.metadata.metadata[UNISCHEMA_KEY])
 
     fields = [field for field in job.schema.fields.values() if field.name not in job.layout.partition_by]
     arrow_schema = pa.schema(map(arrow_field, fields))
     receipt = Receipt()
-    with FileStager(job.build, job.layout) as stager:
-        for key, pieces in rewrites:
+    with FileStager(job.workspace, job.layout) as stager:
+        for key, row_groups in rewrites:
             stager.open(job.schema)
-            for piece in pieces:
+            for row_group in row_groups:
                 if stop_requested():
                     raise InterruptedError
-                with _reading_staged(job.build, piece.path):
-                    parquet, staged_schema = open_staged(piece.path, piece.file_size)
-                    table = parquet.read_row_group(piece.row_group, use_threads=False)
-                columns = [_widen(table[f.name], staged_schema.fields[f.name], f, piece.near) for f in fields]
+                with _reading_staged(job.workspace, row_group.path):
+                    parquet, staged_schema = open_staged(row_group.path, row_group.file_size)
+                    table = parquet.read_row_group(row_group.number, use_threads=False)
+                columns = [
+                    _widen(table[f.name], staged_schema.fields[f.name], f, row_group.near) for f in fields
+                ]
                 stager.add(key, pa.Table.from_arrays(columns, schema=arrow_schema))
             receipt.files.append((stager.close(), {}))
-    return hand_in(job.build, f"regroup-{index}", receipt)
+    return hand_in(job.workspace, f"regroup-{index}", receipt)
 
 
 def check_partition_count(job: Job, count: int) -> None:
@@ -135,13 +137,13 @@ def check_partition_count(job: Job, count: int) -> None:
 
 
 @contextmanager
-def _reading_staged(build: Workspace, path: str) -> Iterator[None]:
+def _reading_staged(workspace: Workspace, path: str) -> Iterator[None]:
     try:
         yield
     except (ImgParquetError, MemoryError):
         raise
     except (pa.ArrowException, OSError) as error:
-        raise not_whole(build, [path], "Run it again, and check the storage if this recurs.") from error
+        raise not_whole(workspace, [path], "Run it again, and check the storage if this recurs.") from error
 
 
 def _widen(cells: pa.ChunkedArray, old: UnischemaField, new: UnischemaField, near: str) -> pa.ChunkedArray:
@@ -151,15 +153,15 @@ def _widen(cells: pa.ChunkedArray, old: UnischemaField, new: UnischemaField, nea
     return encode_column(new, list(decode_column(old, cells)), [f"a row near {near}"] * len(cells))
 
 
-def _fill(pieces: list[Piece], limit: int) -> list[list[Piece]]:
-    files: list[list[Piece]] = [[]]
+def _fill(row_groups: list[StagedGroup], limit: int) -> list[list[StagedGroup]]:
+    files: list[list[StagedGroup]] = [[]]
     size = 0
-    for piece in pieces:
+    for row_group in row_groups:
         if size >= limit:
             files.append([])
             size = 0
-        files[-1].append(piece)
-        size += piece.size
+        files[-1].append(row_group)
+        size += row_group.size
     return files
 
 

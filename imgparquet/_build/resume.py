@@ -1,19 +1,25 @@
-"""Finding the build that `resume=True` continues."""
+"""Finding the build that `resume=True` continues, and how much of its work still stands."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from imgparquet._build.listing import Listing
-from imgparquet._build.options import WriteOptions
+from imgparquet._build.origin import Listing
+from imgparquet._build.plan import WriteOptions
 from imgparquet._build.steps import Step
+from imgparquet._build.task import Receipt
+from imgparquet._dask.runner import Runner
 from imgparquet._digests.captured import Captured
 from imgparquet._digests.fingerprint import digest
 from imgparquet._format.commit import snapshots_after, tidy_up
+from imgparquet._format.deletion import PART, own_entries
+from imgparquet._format.operations import START_AFRESH, not_whole
 from imgparquet._format.snapshot import BuildRecord, Snapshot, read_snapshot
+from imgparquet._format.verify import read_checksum
 from imgparquet._format.workspace import Workspace, is_settled, workspaces_in
 from imgparquet._fs.folder import Folder
-from imgparquet.errors import ConflictError
+from imgparquet.errors import ConflictError, NotFoundError
 
 _PLAN_VERSION = 1
 
@@ -35,7 +41,7 @@ class Fingerprint:
 
 
 class Unfinished(NamedTuple):
-    build: Workspace
+    workspace: Workspace
     base: Snapshot | None
 
 
@@ -90,11 +96,11 @@ def find_earlier(folder: Folder, latest: Snapshot | None, fingerprint: Fingerpri
     unfinished: list[tuple[Unfinished, dict[str, Any]]] = []
     similar: list[dict[str, Any]] = []
     others: list[dict[str, Any]] = []
-    for build in workspaces_in(folder):
-        plan, settled = build.read_plan(), is_settled(build.id, latest)
+    for workspace in workspaces_in(folder):
+        plan, settled = workspace.read_plan(), is_settled(workspace.id, latest)
         if plan is None:
             if settled:
-                build.remove()  # a crash came while its folder was being deleted
+                workspace.remove()  # a crash came while its folder was being deleted
             continue
         wanted = {
             "format_version": _PLAN_VERSION,
@@ -102,26 +108,26 @@ def find_earlier(folder: Folder, latest: Snapshot | None, fingerprint: Fingerpri
             "slices": fingerprint.slices,
         }
         if any(plan.get(key) != value for key, value in wanted.items()):
-            others += [plan] if not settled and _holds_work(build, plan, records) else []
+            others += [plan] if not settled and _holds_work(workspace, plan, records) else []
             continue
-        base = _base_of(build, plan)
+        base = _base_of(workspace, plan)
         is_same = plan.get("details", fingerprint.details) == fingerprint.details
-        if ours := committed_snapshot(build, base):
-            tidy_up(build, ours)
+        if ours := committed_snapshot(workspace, base):
+            tidy_up(workspace, ours)
             if is_same:
                 return Earlier(ours.builds[-1], doubts=_doubts(fingerprint, "details" in plan, done=True))
         elif settled:
             continue
         elif not is_same:
-            similar += [plan] if _holds_work(build, plan, records) else []
+            similar += [plan] if _holds_work(workspace, plan, records) else []
         # If the same rows were committed after this build began, finishing it would add them twice.
         elif all(record in (base.builds if base else ()) for record in committed):
-            unfinished.append((Unfinished(build, base), plan))
+            unfinished.append((Unfinished(workspace, base), plan))
 
     lookalikes = [record for record in records if record.fingerprint.startswith(f"{main}-")]
     if unfinished:
         if len(unfinished) > 1:
-            unfinished.sort(key=lambda pair: len(pair[0].build.receipts("write")))
+            unfinished.sort(key=lambda pair: len(pair[0].workspace.receipts("write")))
         furthest, plan = unfinished[-1]
         doubts = _doubts(fingerprint, "details" in plan, done=False)
         # Unless it was a deliberate repeat, it may itself be a run that was to be compared with these.
@@ -152,24 +158,25 @@ def find_earlier(folder: Folder, latest: Snapshot | None, fingerprint: Fingerpri
     return Earlier(lookalikes=lookalikes)
 
 
-def committed_snapshot(build: Workspace, base: Snapshot | None) -> Snapshot | None:
+def committed_snapshot(workspace: Workspace, base: Snapshot | None) -> Snapshot | None:
     return next(
-        (snapshot for snapshot in snapshots_after(build.folder, base) if snapshot.id == build.id), None
+        (snapshot for snapshot in snapshots_after(workspace.folder, base) if snapshot.id == workspace.id),
+        None,
     )
 
 
-def _base_of(build: Workspace, plan: dict[str, Any]) -> Snapshot | None:
-    return read_snapshot(build.folder, plan["base"]) if plan.get("base") else None
+def _base_of(workspace: Workspace, plan: dict[str, Any]) -> Snapshot | None:
+    return read_snapshot(workspace.folder, plan["base"]) if plan.get("base") else None
 
 
-def _holds_work(build: Workspace, plan: dict[str, Any], records: Sequence[BuildRecord]) -> bool:
+def _holds_work(workspace: Workspace, plan: dict[str, Any], records: Sequence[BuildRecord]) -> bool:
     """Whether starting afresh could waste anything: not if the build found no rows, or was done again."""
     main = digest(plan.get("fingerprint"))
     if repeats := [record for record in records if record.fingerprint.startswith(main)]:
-        base = _base_of(build, plan)
+        base = _base_of(workspace, plan)
         if any(record not in (base.builds if base else ()) for record in repeats):
             return False
-    receipts = build.receipts("write").values()
+    receipts = workspace.receipts("write").values()
     return not receipts or any(receipt.get("files", True) for receipt in receipts)
 
 
@@ -189,3 +196,46 @@ def _doubts(fingerprint: Fingerprint, has_details: bool, *, done: bool) -> list[
 
 def _changes(before: dict[str, str], after: dict[str, str]) -> list[str]:
     return [name for name in {**before, **after} if before.get(name) != after.get(name)]
+
+
+def forget_damaged_work(workspace: Workspace, runner: Runner) -> None:
+    """Drop the receipts of the tasks whose files are not as they wrote them, so that those run again."""
+    written = {
+        f"{stage}-{index}": [staged.file for staged, _ in Receipt.from_json(stored).files]
+        for stage in ("write", "regroup")
+        for index, stored in workspace.receipts(stage).items()
+    }
+    files = [file for task in written.values() for file in task]
+    found = _checksums(workspace, [file.path for file in files], runner)
+    lost = {file.path: file.checksum for file in files if found[file.path] != file.checksum}
+    if not lost:
+        return
+    matches = (PART.fullmatch(entry.name) for entry in own_entries(workspace.folder))
+    if placed := [match[0] for match in matches if match and match["build"] == workspace.id]:
+        # The commit has begun. Another process may be finishing it, so no file can be replaced any more.
+        moved = set(_checksums(workspace, placed, runner).values())
+        if damaged := [path for path, checksum in lost.items() if checksum not in moved]:
+            raise not_whole(workspace, damaged, START_AFRESH)
+        return
+    tasks = [task for task in written if any(file.path in lost for file in written[task])]
+    if any(task.startswith("write") for task in tasks):
+        # What was regrouped goes first, since it may hold rows of those tasks.
+        tasks = [task for task in written if task.startswith("regroup")] + tasks
+    for task in tasks:
+        workspace.drop_receipt(task)
+
+
+def _checksums(workspace: Workspace, paths: list[str], runner: Runner) -> dict[str, str | None]:
+    found: dict[int, str | None] = {}
+    if paths:
+        runner.check_visible([workspace.plan_file])
+        folder = workspace.folder.uncached()
+        runner.run(_checksum_if_there, folder, dict(enumerate(paths)), found.__setitem__, prefer_threads=True)
+    return {path: found[index] for index, path in enumerate(paths)}
+
+
+def _checksum_if_there(folder: Folder, _index: int, path: str) -> str | None:
+    with suppress(NotFoundError):
+        if entry := folder.stat(path):
+            return read_checksum(folder, path, entry.size)
+    return None

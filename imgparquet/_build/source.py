@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from imgparquet._build.chunk import Rejection
-from imgparquet._build.listing import Listing, Origin, Request
+from imgparquet._build.origin import Listing, Origin, Request
 from imgparquet._build.steps import Filter, FunctionStep, Map, Pipeline, Select, Step, has_map, join_pipeline
 from imgparquet._dask.tasks import Box
 from imgparquet._fs.folder import StorageOptions
@@ -82,7 +82,9 @@ class Source:
 
     def __repr__(self) -> str:
         steps = [getattr(step, "method", type(step).__name__.lower()) for step in self._steps]
-        return f"<Source: {', '.join([type(self._origin).__name__.strip('_'), *steps])}>"
+        return (
+            f"<Source: {', '.join([type(self._origin).__name__.strip('_').removesuffix('Origin'), *steps])}>"
+        )
 
     def _then(self, step: Step) -> "Source":
         return Source(self._origin, (*self._steps, step))

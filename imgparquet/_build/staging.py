@@ -18,7 +18,7 @@ _MAX_BUFFERED_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
     partition_by: list[str]
     row_group_bytes: int
     compression: str | None
@@ -32,8 +32,8 @@ class StagedFile(NamedTuple):
 class FileStager:
     """Writes one staged file at a time. A row group holds one key; a file may hold many, until regrouped."""
 
-    def __init__(self, build: Workspace, layout: Layout) -> None:
-        self._build = build
+    def __init__(self, workspace: Workspace, layout: FileLayout) -> None:
+        self._workspace = workspace
         self._layout = layout
         self._writer: DataFileWriter | None = None
         self._keys: list[Key] = []
@@ -54,10 +54,10 @@ class FileStager:
 
     def open(self, schema: Unischema) -> None:
         # The name is unique, so a task that runs twice never writes over itself.
-        name = self._build.name(f"{new_id()}.staged")
+        name = self._workspace.name(f"{new_id()}.staged")
         layout = self._layout
         self._writer = DataFileWriter(
-            self._build.folder, name, schema, layout.partition_by, layout.compression
+            self._workspace.folder, name, schema, layout.partition_by, layout.compression
         )
         self._keys = []
 

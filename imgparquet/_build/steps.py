@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from imgparquet._build.chunk import Chunk, NamedRow, Rejection
-from imgparquet._build.listing import Listing
+from imgparquet._build.origin import Listing
 from imgparquet._digests.fingerprint import digest, function_digest
 from imgparquet._schema.original import own_copy
 from imgparquet._schema.unischema import Hint

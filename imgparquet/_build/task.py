@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from imgparquet._build.chunk import Chunk, Rejection, evened
 from imgparquet._build.inference import Blueprint, Observation, Seen, unify
-from imgparquet._build.staging import FileStager, Key, Layout, StagedFile
+from imgparquet._build.staging import FileLayout, FileStager, Key, StagedFile
 from imgparquet._build.steps import Pipeline
 from imgparquet._dask.tasks import stop_requested
 from imgparquet._format.manifest import DataFile
@@ -29,10 +29,10 @@ MAX_PARTITIONS = 100_000
 class Job:
     """What all tasks of a build share."""
 
-    build: Workspace
+    workspace: Workspace
     pipeline: Pipeline
     blueprint: Blueprint
-    layout: Layout
+    layout: FileLayout
     grouped: bool  # rows with one key are adjacent, so each key can have its own file at once
     petastorm: bool
 
@@ -79,12 +79,12 @@ class Receipt:
 
 def write_slice(job: Job, index: int, input_slice: Any) -> Receipt:
     if isinstance(input_slice, SpooledSlice):
-        input_slice = pa.ipc.open_stream(job.build.folder.read(input_slice.name)).read_all()
+        input_slice = pa.ipc.open_stream(job.workspace.folder.read(input_slice.name)).read_all()
     receipt = Receipt()
     relabelled: set[str] = set()
     seen: Observation = {}
     schema = open_key = None
-    with FileStager(job.build, job.layout) as stager:
+    with FileStager(job.workspace, job.layout) as stager:
         for chunk in evened(_accounted(job.pipeline.chunks(input_slice), receipt, relabelled)):
             wider = unify(seen, job.blueprint.observe(chunk))
             wider = {name: column._replace(relabelled=name in relabelled) for name, column in wider.items()}
@@ -104,19 +104,19 @@ def write_slice(job: Job, index: int, input_slice: Any) -> Receipt:
                 open_key = key
         if stager.is_open:
             receipt.files.append((stager.close(), seen))
-    return hand_in(job.build, f"write-{index}", receipt)
+    return hand_in(job.workspace, f"write-{index}", receipt)
 
 
-def hand_in(build: Workspace, task: str, receipt: Receipt) -> Receipt:
-    if build.plan_file.stat() is None:
-        build.remove()
-        raise build_is_gone(build)
-    return Receipt.from_json(build.leave_receipt(task, receipt.to_json()))
+def hand_in(workspace: Workspace, task: str, receipt: Receipt) -> Receipt:
+    if workspace.plan_file.stat() is None:
+        workspace.remove()
+        raise build_is_gone(workspace)
+    return Receipt.from_json(workspace.leave_receipt(task, receipt.to_json()))
 
 
-def build_is_gone(build: Workspace) -> ConflictError:
+def build_is_gone(workspace: Workspace) -> ConflictError:
     return ConflictError(
-        f"The unfinished build in {build.folder.url_of()!r} has gone: a vacuum or another process deleted it, "
+        f"The unfinished build in {workspace.folder.url_of()!r} has gone: a vacuum or another process deleted it, "
         "or the workers see different storage. Run the build again."
     )
 

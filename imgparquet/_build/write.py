@@ -1,55 +1,55 @@
-"""`write_dataset`: plan a build, run it, and commit it."""
+"""A build from start to end: look at the destination, list, run the stages, commit, and clear up after a failure."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
 
 from imgparquet._build.chunk import Rejection
-from imgparquet._build.destination import (
+from imgparquet._build.lost_originals import lost_originals
+from imgparquet._build.origin import Listing, Request
+from imgparquet._build.plan import (
+    WriteOptions,
     blueprint_for,
     check_mode,
+    check_shared_files,
     declared_fields,
     inherited,
     inspect_destination,
 )
-from imgparquet._build.failure import while_committing, while_staging
-from imgparquet._build.listing import Listing, Request
-from imgparquet._build.lost_originals import lost_originals
-from imgparquet._build.options import DEFAULT_MAX_REJECTED, DEFAULT_ROW_GROUP_MB, WriteOptions, write_options
-from imgparquet._build.resume import Earlier, Fingerprint, Unfinished, find_earlier, fingerprint_of, plan_of
-from imgparquet._build.rows import as_source
+from imgparquet._build.repeats import build_with_same_rows, note_on_repeats
+from imgparquet._build.resume import (
+    Earlier,
+    Fingerprint,
+    Unfinished,
+    committed_snapshot,
+    find_earlier,
+    fingerprint_of,
+    forget_damaged_work,
+    plan_of,
+)
 from imgparquet._build.source import Source, holders_in, list_inputs, parts_of, request_for
-from imgparquet._build.split_guard import check_shared_files
-from imgparquet._build.stages import finish_files, write_slices
-from imgparquet._build.staging import Layout
+from imgparquet._build.stages import finish, write_slices
+from imgparquet._build.staging import FileLayout
 from imgparquet._build.steps import has_map, join_pipeline
-from imgparquet._build.tally import Tally, commonest_reasons
-from imgparquet._build.task import Job, check_schema, write_slice
-from imgparquet._build.verify import forget_damaged_work
+from imgparquet._build.task import Job, build_is_gone, write_slice
 from imgparquet._dask.runner import Runner
 from imgparquet._digests.captured import capturing
 from imgparquet._format.commit import commit, tidy_up
-from imgparquet._format.operations import WRITES, Write
+from imgparquet._format.operations import START_AFRESH, Write
 from imgparquet._format.petastorm_metadata import check_readable
-from imgparquet._format.snapshot import BuildRecord, Snapshot, latest_snapshot
-from imgparquet._format.workspace import new_workspace
-from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
-from imgparquet._images.raster import Revised
-from imgparquet._schema.unischema import Unischema, UnischemaField
-from imgparquet._text import counted
+from imgparquet._format.snapshot import METADATA, BuildRecord, Snapshot, latest_snapshot
+from imgparquet._format.workspace import Workspace, new_workspace
+from imgparquet._fs.folder import Folder
 from imgparquet.errors import (
+    ConflictError,
     ImgParquetError,
     ImgParquetWarning,
+    NotFoundError,
     SchemaError,
-    SourceError,
 )
 
-if TYPE_CHECKING:
-    from dask.bag import Bag
-
-    from imgparquet._read.dataset import Dataset
+_HOW_TO_RESUME = "Finished work is kept. To continue, run the same build with resume=True (--resume)."
 
 
 @dataclass(frozen=True)
@@ -70,76 +70,6 @@ class _Attempt:
     listing: Listing
     fingerprint: Fingerprint
     unfinished: Unfinished | None
-
-
-def write_dataset(
-    source: "Source | Bag | Iterable[Mapping[str, Any]]",
-    url: Url,
-    schema: Unischema | Sequence[UnischemaField] | None = None,
-    *,
-    mode: str = "create",
-    partition_by: str | Sequence[str] | None = None,
-    num_files: int | None = None,
-    row_group_mb: float = DEFAULT_ROW_GROUP_MB,
-    compression: str | None = None,
-    resume: bool = False,
-    max_rejected: float = DEFAULT_MAX_REJECTED,
-    petastorm: bool = False,
-    scheduler: Any = None,
-    workers: int | None = None,
-    progress: bool | None = None,
-    storage_options: StorageOptions = None,
-) -> "Dataset":
-    """Write rows as a Parquet dataset, whole or not at all, and return it.
-
-    Args:
-        source: A Source, a Dask bag of dicts, or an iterable of dicts.
-        url: The dataset's folder, on any fsspec filesystem.
-        schema: A Unischema, which rows must match key for key; or some fields, with the rest inferred.
-        mode: "create", "append" (which creates if need be) or "overwrite".
-        partition_by: Columns whose values become `key=value` folders.
-        num_files: How many slices to cut the input into. Each is one task and, unpartitioned, one file.
-        row_group_mb: The size of a row group before compression.
-        compression: "zstd", "lz4", "snappy", "gzip" or "brotli". Compressed arrays lose direct access.
-        resume: Continue the same build if it is unfinished, and only warn if it has committed.
-        max_rejected: How many inputs may be rejected: a count, or a fraction below 1.
-        petastorm: Also write the metadata that Petastorm reads.
-        scheduler: "processes", "threads", "sync", a `distributed.Client` or a scheduler's address.
-            The default is the active Client, or else all local cores.
-        workers: How many local processes or threads to use.
-        progress: Whether to show a bar. By default it shows in a terminal or a notebook.
-        storage_options: For the destination's filesystem.
-    """
-    from imgparquet._read.dataset import dataset_of
-
-    options = write_options(
-        schema,
-        mode=mode,
-        partition_by=partition_by,
-        num_files=num_files,
-        row_group_mb=row_group_mb,
-        compression=compression,
-        resume=resume,
-        max_rejected=max_rejected,
-        petastorm=petastorm,
-    )
-    rows, folder = as_source(source), open_folder(url, storage_options)
-    with Runner(scheduler, workers) as runner:
-        outcome = run_build(rows, folder, options, runner, progress)
-    if outcome.was_committed:
-        message = (
-            f"Nothing was written: resume=True found this build of {counted(outcome.record.rows, 'row')} already "
-            f"committed in {folder.url_of()!r}. Files that your own code reads are not compared; "
-            "if those have changed, leave resume out."
-        )
-        warnings.warn(message, ImgParquetWarning, stacklevel=2)
-    for note in outcome.record.notes:
-        warnings.warn(note, ImgParquetWarning, stacklevel=2)
-    if outcome.rejections:
-        count, reasons = counted(len(outcome.rejections), "input"), commonest_reasons(outcome.rejections)
-        message = f"Rejected {count}; Dataset.rejected() lists them all.\n{reasons}"
-        warnings.warn(message, ImgParquetWarning, stacklevel=2)
-    return dataset_of(folder, outcome.snapshot)
 
 
 def run_build(
@@ -173,8 +103,6 @@ def run_build(
         change = _stage(attempt, inherited(base, options), runner, progress)
 
     if earlier.lookalikes and latest:
-        from imgparquet._build.repeats import build_with_same_rows
-
         same = build_with_same_rows(change, latest, earlier.lookalikes)
         if same:
             change.workspace.remove()
@@ -182,7 +110,7 @@ def run_build(
         if options.mode == "create":
             change.workspace.remove()
             check_mode(folder, latest, options)
-    with while_committing():
+    with _while_committing():
         snapshot = commit(change)
     try:
         tidy_up(change.workspace, snapshot)
@@ -202,21 +130,21 @@ def _stage(attempt: _Attempt, options: WriteOptions, runner: Runner, progress: b
     numbered = {name: field.classes for name, field in declared.items() if field.classes}
     pipeline, hints = join_pipeline(listing, steps, numbered)
     blueprint = replace(blueprint_for(options, hints, appending=appending), appending=appending)
-    layout = Layout(options.partition_by or [], options.row_group_bytes, options.compression)
+    layout = FileLayout(options.partition_by or [], options.row_group_bytes, options.compression)
     # Said early, so that an overwrite in place can still be stopped. After a map, only the rows can tell.
     if not has_map(steps):
         carried = {name: hint.field for name, hint in hints.items() if hint.field}
         _warn(lost_originals(source, carried | declared, declared, appending=appending), depth=1)
     if attempt.unfinished:
-        build = attempt.unfinished.build
-        forget_damaged_work(build, runner)
+        workspace = attempt.unfinished.workspace
+        forget_damaged_work(workspace, runner)
     else:
-        build = new_workspace(folder, plan_of(attempt.fingerprint, listing, base))
+        workspace = new_workspace(folder, plan_of(attempt.fingerprint, listing, base))
     grouped = listing.grouped and list(attempt.request.group_by) == layout.partition_by
-    job = Job(build, pipeline, blueprint, layout, grouped, options.petastorm)
+    job = Job(workspace, pipeline, blueprint, layout, grouped, options.petastorm)
 
     with (
-        while_staging(build, base, resuming=options.resume, folder_is_new=not attempt.folder_existed),
+        _while_staging(workspace, base, resuming=options.resume, folder_is_new=not attempt.folder_existed),
         origin.explaining_errors(),
         _while_appending(folder) if appending else nullcontext(),
     ):
@@ -224,9 +152,7 @@ def _stage(attempt: _Attempt, options: WriteOptions, runner: Runner, progress: b
         tally = write_slices(
             job, listing, runner, max_rejected=options.max_rejected, progress=progress, light=light
         )
-        change = _change_from(
-            job, listing, tally, runner, progress, options.mode, base, str(attempt.fingerprint)
-        )
+        change = finish(job, listing, tally, runner, progress, options.mode, base, str(attempt.fingerprint))
         if has_map(steps):
             _warn(lost_originals(source, change.schema.fields, declared, appending=appending), depth=1)
     return change
@@ -239,8 +165,6 @@ def _nothing_to_do(folder: Folder, record: BuildRecord) -> Outcome:
 
 
 def _repeats(source: Source, listing: Listing, folder: Folder, snapshot: Snapshot) -> list[str]:
-    from imgparquet._build.repeats import note_on_repeats
-
     try:
         note = note_on_repeats(folder, snapshot, values_may_vary=has_map(parts_of(source)[1]))
     except ImgParquetError as error:
@@ -271,50 +195,48 @@ def _while_appending(folder: Folder) -> Iterator[None]:
         raise
 
 
-def _change_from(
-    job: Job,
-    listing: Listing,
-    tally: Tally,
-    runner: Runner,
-    progress: bool | None,
-    mode: str,
-    base: Snapshot | None,
-    fingerprint: str,
-) -> Write:
-    receipts, rejections, seen = tally.finish(), tally.rejections(), tally.observation()
-    rows, filtered = sum(receipt.rows for receipt in receipts), sum(receipt.filtered for receipt in receipts)
-    if not rows:
-        job.build.remove()  # there is nothing to resume, so it must not stand in the way of a later build
-        fates = f"{filtered:,} inputs were filtered out and {len(rejections):,} rejected"
-        why = (
-            f"{fates}.\n{commonest_reasons(rejections)}".strip() if filtered or rejections else "it is empty."
-        )
-        raise SourceError(f"The source gave no rows, so nothing was written: {why}")
-    schema = job.blueprint.schema(seen)
-    check_schema(schema, job, seen)
-    notes = listing.notes + [
-        f"A function changed values of {name!r}, so the source's class names were not kept. "
-        "To name the classes, declare the field with classes=[...]."
-        for name, column in seen.items()
-        if column.relabelled and not schema.fields[name].classes
-    ]
-    notes += tally.doubts() + [
-        f"Some files of {name!r} need corrected decoding, which this dataset was not created with, so rewritten "
-        "copies were stored: full-size, but without all of their metadata and unused bands. "
-        "To store the files themselves, build the whole dataset again."
-        for name, column in seen.items()
-        if column.revised == Revised.LAYOUT and job.blueprint.appending
-    ]
-    return WRITES[mode](
-        folder=job.build.folder,
-        id=job.build.id,
-        base=base,
-        schema=schema,
-        partition_by=job.layout.partition_by,
-        petastorm=job.petastorm,
-        staged=finish_files(job, receipts, schema, runner, progress),
-        record=BuildRecord(
-            job.build.id, fingerprint, rows, len(rejections), listing.ignored, filtered, notes
-        ),
-        rejections=list(rejections),
-    )
+@contextmanager
+def _while_staging(
+    workspace: Workspace, base: Snapshot | None, *, resuming: bool, folder_is_new: bool
+) -> Iterator[None]:
+    """A failed build leaves nothing after bad input, and its finished work after a fault or Ctrl-C."""
+    try:
+        yield
+    except Exception as error:
+        is_fault = any(isinstance(cause, OSError | MemoryError) for cause in (error, error.__cause__))
+        # Someone who asked to resume keeps their work, unless the rows themselves can never be committed.
+        keep = is_fault or (resuming and not isinstance(error, SchemaError))
+        vanished = committed = False
+        with suppress(ImgParquetError):
+            vanished = workspace.plan_file.stat() is None
+            keep = keep and not vanished and bool(workspace.receipts("write"))
+            committed = not keep and committed_snapshot(workspace, base) is not None
+            if not keep and not committed:
+                workspace.remove()
+                for name in (METADATA, "") if folder_is_new else (METADATA,):
+                    workspace.folder.remove_if_empty(name)
+        if committed:
+            raise ConflictError(
+                f"Another process resumed this build of {workspace.folder.url_of()!r} and has committed it. "
+                "All its rows are there, so there is nothing left to do."
+            ) from error
+        if vanished and is_fault:
+            raise build_is_gone(workspace) from error
+        if keep:
+            error.add_note(_HOW_TO_RESUME)
+        raise
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(_HOW_TO_RESUME)
+        raise
+
+
+@contextmanager
+def _while_committing() -> Iterator[None]:
+    try:
+        yield
+    except NotFoundError as error:
+        error.add_note(f"A file of this build was deleted, so it cannot commit. {START_AFRESH}")
+        raise
+    except (OSError, KeyboardInterrupt) as error:
+        error.add_note(f"The build may or may not have committed. {_HOW_TO_RESUME}")
+        raise

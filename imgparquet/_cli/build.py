@@ -129,7 +129,7 @@ def build(
       imgparquet build t10k-images-idx3-ubyte.gz test/ --labels t10k-labels-idx1-ubyte.gz
     """
     started = time.monotonic()
-    from imgparquet._build.options import write_options
+    from imgparquet._build.plan import write_options
     from imgparquet._build.write import run_build
     from imgparquet._dask.runner import Runner
     from imgparquet._fs.folder import open_folder
@@ -160,7 +160,7 @@ def build(
 def print_summary(outcome: "Outcome", folder: "Folder", seconds: float, *, as_json: bool = False) -> None:
     import shlex
 
-    from imgparquet._build.tally import commonest_reasons
+    from imgparquet._build.stages import commonest_reasons
     from imgparquet._schema.roles import classes_field
 
     record, snapshot, url = outcome.record, outcome.snapshot, folder.url_of()

@@ -27,7 +27,7 @@ def demo(dest: str | None) -> None:
     import numpy as np
 
     import imgparquet as ip
-    from imgparquet._build.options import write_options
+    from imgparquet._build.plan import write_options
     from imgparquet._build.write import run_build
     from imgparquet._dask.runner import Runner
     from imgparquet._fs.folder import open_folder

@@ -10,9 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._build.rows import as_source
 from imgparquet._build.source import Source, column_names, parts_of
-from imgparquet._build.write import write_dataset
 from imgparquet._explore.describe import describe
 from imgparquet._explore.findings import repeated_rows
 from imgparquet._feature_store.catalog import FEATURE_GROUP, TRAINING_DATASET, Catalog, CatalogEntry
@@ -27,7 +25,9 @@ from imgparquet._format.workspace import now
 from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
 from imgparquet._read.dataset import Dataset, open_dataset, view_of
 from imgparquet._schema.unischema import Unischema, UnischemaField
+from imgparquet._sources.rows import as_source
 from imgparquet._text import counted, some_of
+from imgparquet._write_dataset import write_dataset
 from imgparquet.errors import (
     ColumnError,
     ImgParquetError,

@@ -15,7 +15,8 @@ from typing import IO, ClassVar, Self
 from imgparquet._fs.compression import DAMAGE, decompressed, is_compressed
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.ranges import RangeFile
-from imgparquet._sources.files import Fetched, Fetcher, File, Found, prefetched
+from imgparquet._sources.fetching import Fetched, Fetcher, Found, prefetched
+from imgparquet._sources.file_columns import File
 from imgparquet._sources.zip_names import zip_names
 from imgparquet.errors import ImageError, ImgParquetError, SourceError
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from imgparquet._build.chunk import Chunk, RowNames
-from imgparquet._build.listing import Listing, Origin, Request
+from imgparquet._build.origin import Listing, Origin, Request
 from imgparquet._build.source import Source
 from imgparquet._digests.captured import details_of_lists
 from imgparquet._digests.fingerprint import digest
@@ -28,11 +28,11 @@ def from_arrays(**columns: Any) -> Source:
     lengths = {name: len(column) for name, column in arrays.items()}
     if len(set(lengths.values())) > 1:
         raise SourceError(f"from_arrays needs columns of one length, but their lengths are {lengths}.")
-    return Source(_Arrays(arrays))
+    return Source(ArraysOrigin(arrays))
 
 
 @dataclass(frozen=True)
-class _Arrays(Origin):
+class ArraysOrigin(Origin):
     columns: dict[str, Any]
 
     def list(self, request: Request) -> Listing:
@@ -71,10 +71,10 @@ def _as_column(name: str, column: Any) -> Any:
 def _read(part: tuple[range, dict[str, Any]], *, copy: bool) -> Iterator[Chunk]:
     numbers, columns = part
     chunk = Chunk.of_columns(columns, RowNames(numbers))
-    return with_own_rows(chunk) if copy else iter([chunk])
+    return _own_rows(chunk) if copy else iter([chunk])
 
 
-def with_own_rows(chunk: Chunk) -> Iterator[Chunk]:
+def _own_rows(chunk: Chunk) -> Iterator[Chunk]:
     """Yield a copy of each row, so that a function that works in place leaves the user's data alone."""
     for where, values in chunk.rows():
         yield Chunk.of_row(where, {name: own_copy(value) for name, value in values.items()})

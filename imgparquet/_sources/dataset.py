@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from imgparquet._build.chunk import CHUNK_BYTES, CHUNK_ROWS, Chunk, RowNames
-from imgparquet._build.listing import Listing, Origin, Request
+from imgparquet._build.origin import Listing, Origin, Request
 from imgparquet._build.source import Source
 from imgparquet._check import flag
 from imgparquet._digests.captured import contents_digest

@@ -23,7 +23,7 @@ def file_kind(url: Url, storage_options: StorageOptions = None) -> Literal["idx"
     if entry is None:
         return None
     if not entry.is_folder:
-        head = next(InputFiles([(place, entry)]).chunks(0), b"")
+        head = next(InputFiles([(place, entry)]).blocks(0), b"")
         if starts_like_idx(head):
             return "idx"
         if starts_like_libsvm(head):

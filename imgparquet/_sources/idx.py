@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from imgparquet._build.chunk import Chunk, RowNames
-from imgparquet._build.listing import Listing, Origin, Request
+from imgparquet._build.origin import Listing, Origin, Request
 from imgparquet._build.source import Source
 from imgparquet._digests.fingerprint import digest
 from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
@@ -79,14 +79,14 @@ class _Idx(Origin):
             ]
             for cut in cuts
         ]
-        packed = inputs.pack(slices, request)
+        packed, in_turn = inputs.pack(slices, request)
         return Listing(
             slices=packed,
             read=partial(_read, self.places, headers),
             fingerprint={"inputs": digest(inputs.identity)},
             sizes=[len(cut) for cut in cuts],
             needs=inputs.needed_by_workers(),
-            in_turn=isinstance(packed, Iterator),
+            in_turn=in_turn,
             in_memory=suits_threads(request, seconds),
         )
 
@@ -106,14 +106,14 @@ class _Idx(Origin):
 
 def _checked_header(inputs: InputFiles, file: int) -> _Header:
     """Return a file's header, once its true size agrees. Nothing is allocated on the header's word."""
-    url, chunks = inputs.places[file].url_of(), inputs.chunks(file)
-    head = next(chunks, b"")
+    url, blocks = inputs.places[file].url_of(), inputs.blocks(file)
+    head = next(blocks, b"")
     header = _parse_header(url, head)
     expected, size = header.offset(header.rows), inputs.sizes[file]
     if inputs.is_compressed(file):
         size = len(head)
-        while size <= expected and (chunk := next(chunks, b"")):
-            size += len(chunk)
+        while size <= expected and (block := next(blocks, b"")):
+            size += len(block)
     promise = f"{counted(header.rows, 'row')} of {header.dtype.name} {header.shape}"
     if size < expected:
         raise SourceError(

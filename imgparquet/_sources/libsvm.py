@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from imgparquet._build.chunk import Chunk
-from imgparquet._build.listing import Listing, Origin, Request
+from imgparquet._build.origin import Listing, Origin, Request
 from imgparquet._build.source import Source
 from imgparquet._check import flag, whole_number
 from imgparquet._digests.fingerprint import digest
@@ -74,7 +74,7 @@ class _Libsvm(Origin):
         size = scan.rows * width * 8
         seconds = copying_seconds(scan.rows, size) + scan.text_bytes * _SECONDS_PER_TEXT_BYTE
         cuts = request.cut(scan.rows, seconds=seconds, output_bytes=max(size, scan.text_bytes))
-        slices = inputs.pack(_slices(inputs, scan, cuts), request)
+        slices, in_turn = inputs.pack(_slices(inputs, scan, cuts), request)
         return Listing(
             slices=slices,
             read=partial(
@@ -90,7 +90,7 @@ class _Libsvm(Origin):
             sizes=[len(cut) for cut in cuts],
             ignored=ignored,
             needs=inputs.needed_by_workers(),
-            in_turn=isinstance(slices, Iterator),
+            in_turn=in_turn,
             in_memory=suits_threads(request, seconds),
         )
 
@@ -150,18 +150,18 @@ def _whole_lines(inputs: InputFiles, file: int, parser: Parser) -> Iterator[tupl
     """Yield a file in pieces that end where a line does, each with its lines."""
     pending = bytearray()
     start, line_number = 0, 1
-    chunks = inputs.chunks(file)
-    while (chunk := next(chunks, b"")) or pending:
-        pending += chunk
-        if b"\0" in chunk:
+    blocks = inputs.blocks(file)
+    while (block := next(blocks, b"")) or pending:
+        pending += block
+        if b"\0" in block:
             raise parser.fault(
                 line_number - 1 + len(pending[: pending.index(0) + 1].splitlines()),
                 "this is binary data or UTF-16. Give UTF-8 text, plain or compressed with gzip, bzip2 or xz.",
             )
         # A carriage return at the very end may be the first half of a line break.
-        after_lines = max(chunk.rfind(b"\n"), chunk.rfind(b"\r", 0, -1)) + 1
-        if after_lines or not chunk:
-            size = len(pending) - len(chunk) + after_lines
+        after_lines = max(block.rfind(b"\n"), block.rfind(b"\r", 0, -1)) + 1
+        if after_lines or not block:
+            size = len(pending) - len(block) + after_lines
             lines = bytes(pending[:size]).splitlines()
             yield Piece(file, start, start + size, line_number), lines
             del pending[:size]

@@ -7,20 +7,20 @@ so it is unpacked once, into a temporary file, and its pieces travel with their 
 import io
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from tempfile import TemporaryFile, gettempdir
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from imgparquet._build.listing import Request
+from imgparquet._build.origin import Request
 from imgparquet._fs.compression import DAMAGE, decompressed
 from imgparquet._fs.folder import Entry, Folder
 from imgparquet._fs.retry import storage_error
+from imgparquet._sources.file_columns import bytes_column, number_column, numbers_in
 from imgparquet.errors import ImgParquetError, NotFoundError, SourceError
 
-_CHUNK_BYTES = 2**20
+_BLOCK_BYTES = 2**20
 _REQUEST_BYTES = 8 * 2**20
 # A slice that travels is held in memory. Only `num_files` makes larger ones.
 _MAX_TRAVELLING_BYTES = 300 * 2**20
@@ -63,17 +63,17 @@ class InputFiles:
         self._scratch: IO[bytes] | None = None
         self._scratch_start: dict[int, int] = {}
 
-    def chunks(self, file: int) -> Iterator[bytes]:
+    def blocks(self, file: int) -> Iterator[bytes]:
         """Yield a file's uncompressed bytes. Finish with one file before starting the next."""
         buffered = io.BufferedReader(_Ranges(self.places[file], self.sizes[file]), _REQUEST_BYTES)
         stream = decompressed(buffered, buffered.peek())
         offset = 0
         with stream:
-            while chunk := self._next_chunk(file, stream, offset):
+            while block := self._next_block(file, stream, offset):
                 if stream is not buffered:
-                    self._keep(file, chunk)
-                offset += len(chunk)
-                yield chunk
+                    self._keep(file, block)
+                offset += len(block)
+                yield block
 
     def is_compressed(self, file: int) -> bool:
         return file in self._scratch_start
@@ -87,19 +87,27 @@ class InputFiles:
     def needed_by_workers(self) -> list[Folder]:
         return [place for file, place in enumerate(self.places) if not self.is_compressed(file)][:1]
 
-    def pack(self, slices: list[list[Piece]], request: Request) -> Iterable[Any]:
-        """Return a listing's slices, which `contents` opens."""
+    def pack(self, slices: list[list[Piece]], request: Request) -> tuple[Iterable[Any], bool]:
+        """Return a listing's slices, which `contents` opens, and whether they must be read in turn."""
         if self._scratch is None:
-            return slices
+            return slices, False
         largest = max(sum(p.end - p.start for p in part if self.is_compressed(p.file)) for part in slices)
         if request.num_slices and largest > _MAX_TRAVELLING_BYTES:
-            # An iterator is read in this process, where the unpacked file is.
-            return (((piece, self.read(piece)) for piece in part) for part in slices)
-        return _Tables(self, slices)
+            # Only this process has the unpacked file.
+            return (((piece, self.read(piece)) for piece in part) for part in slices), True
+        return map(self._table, slices), False
 
-    def _next_chunk(self, file: int, stream: IO[bytes], offset: int) -> bytes:
+    def _table(self, part: list[Piece]) -> pa.Table:
+        """Return a row for each piece, with its bytes if no task could fetch them."""
+        cells = [
+            bytes_column([self.read(piece) if self.is_compressed(piece.file) else b""]) for piece in part
+        ]
+        numbers = map(number_column, np.array(part, np.int64).T)
+        return pa.Table.from_arrays([*numbers, pa.chunked_array(cells)], [*Piece._fields, "data"])
+
+    def _next_block(self, file: int, stream: IO[bytes], offset: int) -> bytes:
         try:
-            return stream.read(_CHUNK_BYTES)
+            return stream.read(_BLOCK_BYTES)
         except ImgParquetError:
             raise
         except DAMAGE as error:
@@ -108,13 +116,13 @@ class InputFiles:
                 f"offset {offset:,} ({error}). Download or compress it again."
             ) from None
 
-    def _keep(self, file: int, chunk: bytes) -> None:
+    def _keep(self, file: int, block: bytes) -> None:
         try:
             if self._scratch is None:
                 self._scratch = TemporaryFile(prefix="imgparquet-")  # noqa: SIM115
                 weakref.finalize(self, self._scratch.close)
             self._scratch_start.setdefault(file, self._scratch.seek(0, io.SEEK_END))
-            self._scratch.write(chunk)
+            self._scratch.write(block)
             self._scratch.flush()
         except OSError as error:
             raise storage_error("unpack an input into", gettempdir(), error) from error
@@ -123,34 +131,16 @@ class InputFiles:
 def contents(places: Sequence[Folder], part: Any) -> Contents:
     """Yield each piece of a packed slice with its bytes."""
     if isinstance(part, Iterator):
-        yield from part
-    elif isinstance(part, pa.Table):
+        return part
+    if isinstance(part, pa.Table):
+        pieces = map(Piece, *(numbers_in(part, name).tolist() for name in Piece._fields))
         cells = (cell.as_py() for cell in part["data"])
-        pieces = np.frombuffer(next(cells), "<i8").reshape(-1, len(Piece._fields)).tolist()
-        for piece, data in zip(map(Piece._make, pieces), cells, strict=True):
-            yield piece, data or _fetch(places[piece.file], piece.start, piece.end)
     else:
-        yield from ((piece, _fetch(places[piece.file], piece.start, piece.end)) for piece in part)
-
-
-@dataclass(frozen=True)
-class _Tables:
-    """Slices as tables, made one at a time: a cell that lists the pieces, then a cell for each."""
-
-    inputs: InputFiles
-    slices: list[list[Piece]]
-
-    def __iter__(self) -> Iterator[pa.Table]:
-        for part in self.slices:
-            cells = [np.array(part, "<i8").tobytes()]
-            cells += [self.inputs.read(p) if self.inputs.is_compressed(p.file) else b"" for p in part]
-            yield pa.Table.from_arrays([pa.chunked_array(list(map(_one_cell, cells)))], ["data"])
-
-
-def _one_cell(data: bytes) -> pa.Array:
-    # `pa.array` would copy the bytes, and import pandas.
-    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
-    return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])
+        pieces, cells = part, (b"" for _ in part)
+    return (
+        (piece, data or _fetch(places[piece.file], piece.start, piece.end))
+        for piece, data in zip(pieces, cells, strict=True)
+    )
 
 
 class _Ranges(io.RawIOBase):

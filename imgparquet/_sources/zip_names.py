@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Sequence
 from zipfile import ZipInfo
 
-from imgparquet._sources.files import path_of, to_name
+from imgparquet._sources.file_columns import path_of, to_name
 
 _NAME_IS_UTF8 = 0x800
 _EXTRA_HEADER = struct.Struct("<HH")  # its kind and length

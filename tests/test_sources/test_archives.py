@@ -17,7 +17,7 @@ from support.input_files import build, class_names, png, rows_of, write_files
 import imgparquet as ip
 from imgparquet import errors
 from imgparquet._fs.backends import LocalFolder
-from imgparquet._sources import image_order
+from imgparquet._sources import inventory
 
 FILES = {f"{label}/{n} é.png": png(n + 100 * (label == "dog")) for label in ("cat", "dog") for n in range(12)}
 ZIP_METHODS = {"zip": zipfile.ZIP_DEFLATED, "stored": zipfile.ZIP_STORED, "lzma": zipfile.ZIP_LZMA}
@@ -130,7 +130,7 @@ def test_masks_may_be_an_archive(tmp_path):
 
 
 def test_a_large_compressed_tar_still_puts_every_class_in_every_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(image_order, "_WINDOW_BYTES", 3 * len(png(0)))
+    monkeypatch.setattr(inventory, "_WINDOW_BYTES", 3 * len(png(0)))
     ds = build(ip.from_images(saved(tmp_path, archive("gz", FILES)), labels="folder"), tmp_path, num_files=2)
     assert class_names(ds) == {name: name[:3] for name in FILES}
     assert [set(ds[part]["label"]) for part in (slice(12), slice(12, 24))] == [{0, 1}, {0, 1}]

@@ -98,7 +98,7 @@ def test_damage_gives_an_error_or_the_plain_reading(tmp_path_factory, at, remove
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize(("chunk_bytes", "num_files"), [(2**20, 7), (100, 40), (7, 3)])
 def test_rows_keep_their_order_however_they_are_cut(tmp_path, monkeypatch, pack, chunk_bytes, num_files):
-    monkeypatch.setattr(pieces, "_CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(pieces, "_BLOCK_BYTES", chunk_bytes)
     features = np.random.default_rng(0).integers(0, 3, (40, 5)).astype(float)
     labels = [*range(39), 0.5]  # the last one makes them all floats
     text = "\r\n# between\r\n\r\n".join(as_text(features, labels)).encode()

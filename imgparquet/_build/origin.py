@@ -1,8 +1,8 @@
 """What every kind of source gives a build: slices of input, and a way to read one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
 from math import ceil
@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from imgparquet._build.chunk import Chunk, Rejection
 from imgparquet._fs.folder import Folder
 from imgparquet._schema.unischema import Hint
+from imgparquet.errors import ImgParquetError, UserFunctionError
 
 # More slices keep more cores busy, but each is a file that every reader has to open. So the first 16 come
 # at a tenth of a second each, 64 at a second each, and past that they grow to a size that suits a Parquet
@@ -85,3 +86,25 @@ class Origin(ABC):
     def explaining_errors(self) -> AbstractContextManager[None]:
         """Return a context for the tasks, if the user's code runs where they cannot catch its errors."""
         return nullcontext()
+
+
+@contextmanager
+def computing(collection: str) -> Iterator[None]:
+    """A Dask collection's own functions run before our task does, so their errors arrive as they were raised."""
+    try:
+        yield
+    except ImgParquetError:
+        raise
+    except Exception as error:
+        raise UserFunctionError(f"Computing {collection} raised {type(error).__name__}: {error}") from error
+
+
+def numbered_partitions(collection: Any) -> list[Any]:
+    """Return a slice for each partition of a Dask collection: its number, and its contents."""
+    from dask import delayed
+
+    return [delayed(_pair)(number, part) for number, part in enumerate(collection.to_delayed())]
+
+
+def _pair(number: int, contents: Any) -> tuple[int, Any]:
+    return number, contents

@@ -1,21 +1,99 @@
-"""What a build may do at its destination, and what it inherits from it."""
+"""What a build is asked to do, what its destination allows, and what it inherits from there."""
 
+import os
 import re
-from dataclasses import replace
+from collections.abc import Sized
+from dataclasses import dataclass, replace
+from typing import Any
 
 from imgparquet._build.inference import Blueprint
-from imgparquet._build.options import WriteOptions
+from imgparquet._build.source import column_names
+from imgparquet._check import flag, is_real, is_whole, one_of, whole_number
+from imgparquet._format.partitions import SPLIT_COLUMN
 from imgparquet._format.snapshot import METADATA, Snapshot, latest_snapshot
-from imgparquet._fs.folder import Folder
+from imgparquet._fs.folder import Folder, open_folder
 from imgparquet._fs.housekeeping import is_housekeeping
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.revision import revised
-from imgparquet._schema.unischema import Hint, UnischemaField
+from imgparquet._schema.unischema import Hint, Unischema, UnischemaField
 from imgparquet._text import some_of
-from imgparquet.errors import AlreadyExistsError, SchemaError
+from imgparquet.errors import AlreadyExistsError, OptionError, SchemaError
+
+DEFAULT_ROW_GROUP_MB = 16
+DEFAULT_MAX_REJECTED = 0.5
+
+_MODES = ("create", "append", "overwrite")
+_COMPRESSIONS = ("zstd", "lz4", "snappy", "gzip", "brotli")
+_MAX_ROW_GROUP_MB = 512
 
 # What a build that crashed in mid-commit leaves in a folder.
 _PUBLISHED = re.compile(r"part-[0-9a-f]{16}-\d+\.parquet|[^=]+=.*|_common_metadata")
+
+_SPLIT_FOLDER = f"{SPLIT_COLUMN}="
+_ADVICE = "Call create_training_dataset with a new version, or write to another folder."
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    schema: Unischema | None
+    complete: bool  # the schema names every field; if not, the rest are inferred
+    mode: str
+    partition_by: list[str] | None
+    num_files: int | None
+    row_group_bytes: int
+    compression: str | None
+    resume: bool
+    max_rejected: float
+    petastorm: bool
+
+
+def write_options(
+    schema: Any,
+    *,
+    mode: Any = "create",
+    partition_by: Any = None,
+    num_files: Any = None,
+    row_group_mb: Any = DEFAULT_ROW_GROUP_MB,
+    compression: Any = None,
+    resume: bool = False,
+    max_rejected: Any = DEFAULT_MAX_REJECTED,
+    petastorm: bool = False,
+) -> WriteOptions:
+    one_of("mode", mode, _MODES)
+    if not (is_real(row_group_mb) and 0 < row_group_mb <= _MAX_ROW_GROUP_MB):
+        raise OptionError(
+            f"row_group_mb must be above 0 and at most {_MAX_ROW_GROUP_MB}, not {row_group_mb!r}."
+        )
+    codec = str(compression).lower()
+    if codec not in ("none", "uncompressed", *_COMPRESSIONS):
+        raise OptionError(
+            f"compression must be None or one of {', '.join(_COMPRESSIONS)}, not {compression!r}."
+        )
+    is_count = is_whole(max_rejected) and max_rejected >= 0
+    if not is_count and not (is_real(max_rejected) and 0 <= max_rejected < 1):
+        raise OptionError(
+            f"max_rejected must be a count, such as 10, or a fraction below 1, such as 0.05, not {max_rejected!r}."
+        )
+    if not isinstance(schema, Unischema | list | tuple | None):
+        example = (
+            "[field]" if isinstance(schema, UnischemaField) else "a Unischema or a list of UnischemaField"
+        )
+        raise SchemaError(f"schema must be {example}, not {type(schema).__name__}.")
+    is_partitioned = len(partition_by) > 0 if isinstance(partition_by, Sized) else partition_by is not None
+    return WriteOptions(
+        schema=Unischema("dataset", schema)
+        if schema and not isinstance(schema, Unischema)
+        else schema or None,
+        complete=isinstance(schema, Unischema),
+        mode=mode,
+        partition_by=list(column_names(partition_by, "partition_by")) if is_partitioned else None,
+        num_files=None if num_files is None else whole_number("num_files", num_files, 1),
+        row_group_bytes=max(1, int(row_group_mb * 2**20)),
+        compression=codec if codec in _COMPRESSIONS else None,
+        resume=flag("resume", resume),
+        max_rejected=max_rejected,
+        petastorm=flag("petastorm", petastorm),
+    )
 
 
 def inspect_destination(folder: Folder) -> Snapshot | None:
@@ -111,3 +189,33 @@ def blueprint_for(options: WriteOptions, hints: dict[str, Hint], *, appending: b
                 )
             hints[name] = replace(hints[name], classes=None)
     return Blueprint(options.schema.name if options.schema else "dataset", declared, options.complete, hints)
+
+
+def check_shared_files(folder: Folder, latest: Snapshot | None, mode: str) -> list[str]:
+    """A training dataset and its splits are several datasets over the same files.
+
+    Refuse to delete files that another one lists. Return a warning for a write that only adds some.
+    """
+    if _has_splits(latest):
+        what = "a training dataset that shares its files with its splits"
+    elif _has_splits(_snapshot_above_split(folder)):
+        what = "inside a training dataset whose splits share their files with the whole"
+    else:
+        return []
+    if latest and mode != "append":
+        raise AlreadyExistsError(f"{folder.url_of()!r} is {what}, so it cannot be replaced. {_ADVICE}")
+    return [f"{folder.url_of()!r} is {what}. After this write, the whole and its splits disagree. {_ADVICE}"]
+
+
+def _snapshot_above_split(folder: Folder) -> Snapshot | None:
+    local = folder.local_path()
+    above, found, _ = (os.path.realpath(local) if local else folder.url).rpartition(_SPLIT_FOLDER)
+    if not (found and above.endswith(("/", os.sep))):
+        return None
+    return latest_snapshot(open_folder(above, folder.options))
+
+
+def _has_splits(snapshot: Snapshot | None) -> bool:
+    if snapshot is None or SPLIT_COLUMN in snapshot.partition_by:
+        return False
+    return any(path.startswith(_SPLIT_FOLDER) for path in snapshot.files.paths)

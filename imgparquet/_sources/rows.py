@@ -3,19 +3,22 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import chain, starmap
 from typing import Any
 
 from imgparquet._build.chunk import Chunk, NamedRow, weight_of
-from imgparquet._build.listing import MAX_SLICE_BYTES, Listing, Origin, Request
+from imgparquet._build.origin import MAX_SLICE_BYTES, Listing, Origin, Request, computing, numbered_partitions
 from imgparquet._build.source import Source
 from imgparquet._digests.captured import details_of_lists
 from imgparquet._digests.fingerprint import digest
 from imgparquet._format.workspace import new_id
+from imgparquet._read.dataset import Dataset
 from imgparquet._schema.original import own_copy
-from imgparquet.errors import ImgParquetError, SourceError, UserFunctionError
+from imgparquet._sources.dataset import from_dataset
+from imgparquet._sources.frames import frame_origin
+from imgparquet.errors import SourceError
 
 _SECONDS_PER_ROW = 5e-6
 
@@ -25,11 +28,11 @@ def as_source(rows: Any) -> Source:
     if isinstance(rows, Source):
         return rows
     if _is_instance(rows, "dask.bag", "Bag"):
-        return Source(BagOrigin(rows))
-    if _is_instance(rows, "imgparquet._read.dataset", "Dataset"):
-        from imgparquet._sources.dataset import from_dataset
-
+        return Source(_Bag(rows))
+    if isinstance(rows, Dataset):
         return from_dataset(rows)
+    if _is_instance(rows, "pandas", "DataFrame") or _is_instance(rows, "dask.dataframe", "DataFrame"):
+        return Source(frame_origin(rows))
     if isinstance(rows, str | os.PathLike):
         raise SourceError(
             f"The source is a path. To read the images in it, pass from_images({os.fspath(rows)!r})."
@@ -38,35 +41,25 @@ def as_source(rows: Any) -> Source:
         raise SourceError("The source holds columns, where rows are needed. Pass from_arrays(**columns).")
     if not isinstance(rows, Iterable):
         raise SourceError(
-            f"The source must be a Source, a Dask bag or an iterable of dicts, not {type(rows).__name__}."
+            f"The source must be a Source, a Dask bag, a DataFrame or an iterable of dicts, not {type(rows).__name__}."
         )
     return Source(_Rows(rows))
 
 
 @dataclass(frozen=True)
-class BagOrigin(Origin):
+class _Bag(Origin):
     bag: Any
 
     def list(self, request: Request) -> Listing:
-        from dask import delayed
-
         bag = self.bag.repartition(npartitions=request.num_slices) if request.num_slices else self.bag
-        slices = [delayed(_pair)(number, part) for number, part in enumerate(bag.to_delayed())]
-        return Listing(slices, _read_partition, {"inputs": self.bag.name})
+        return Listing(numbered_partitions(bag), _read_partition, {"inputs": self.bag.name})
 
     def holders(self) -> dict[str, Any]:
         # A bag's name covers neither the code of an imported function nor the globals that it uses.
         return {"the bag": dict(self.bag.dask)}
 
-    @contextmanager
-    def explaining_errors(self) -> Iterator[None]:
-        # A bag's own functions run before our task does, so their errors arrive as they were raised.
-        try:
-            yield
-        except ImgParquetError:
-            raise
-        except Exception as error:
-            raise UserFunctionError(f"Computing the bag raised {type(error).__name__}: {error}") from error
+    def explaining_errors(self) -> AbstractContextManager[None]:
+        return computing("the bag")
 
 
 @dataclass(frozen=True)
@@ -98,10 +91,6 @@ class _Rows(Origin):
 def _is_instance(value: Any, module: str, name: str) -> bool:
     # Nothing can be an instance of a class that was never imported.
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def _pair(number: int, rows: Iterable[Any]) -> tuple[int, Iterable[Any]]:
-    return number, rows
 
 
 def _read_partition(part: tuple[int, Iterable[Any]]) -> Iterator[Chunk]:

@@ -1,7 +1,9 @@
-"""Finding the files that a folder, a glob, a list or an archive holds."""
+"""The list stage: finding the files that a folder, a glob, a list or an archive holds."""
 
+import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import takewhile
@@ -9,9 +11,14 @@ from typing import NamedTuple
 
 from imgparquet._fs.folder import Entry, Folder, open_folder
 from imgparquet._fs.names import has_image_extension, is_image
-from imgparquet._sources.files import Fetcher, File, Found
+from imgparquet._images.options import IMAGE_EXTENSIONS
+from imgparquet._sources.fetching import Fetcher, Found
+from imgparquet._sources.file_columns import File
+from imgparquet._text import counted, printable
 from imgparquet.errors import NotFoundError, OptionError, SourceError
 
+# An uncompressed 16-bit RGBA image at the default pixel limit still fits.
+_MAX_FILE_BYTES = 2**32
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -42,6 +49,39 @@ def find_files(
 
         return _enter_archive(list_archive(places, entry.size), root, class_folders)
     return found if root is None else _move_root(found, base, root.folder)
+
+
+def only_images(found: Found, except_for: Container[str] = ()) -> Found:
+    images = [file for file in found.files if is_image(file.name) and file.name not in except_for]
+    if not images:
+        raise SourceError(f"{found.fetcher.folder.url_of()!r} holds no images. {_what_is_there(found.files)}")
+    return replace(found, files=images, ignored=found.ignored + len(found.files) - len(images))
+
+
+def _what_is_there(files: list[File]) -> str:
+    if not files:
+        return "It has no files at all. Check the path."
+    kinds = Counter(os.path.splitext(file.name)[1].lower() or "without an extension" for file in files)
+    if kinds.keys() & IMAGE_EXTENSIONS:
+        advice = "Hidden files and folders, those such as __MACOSX and @eaDir, and the masks are ignored."
+    elif kinds.keys() & {".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst"}:
+        advice = (
+            "To read an archive, give that one file as the source. IDX and LIBSVM files are given singly too."
+        )
+    else:
+        advice = f"An image's name ends with one of {' '.join(sorted(IMAGE_EXTENSIONS))}."
+    found = ", ".join(f"{count:,} {printable(kind)}" for kind, count in kinds.most_common(5))
+    return f"It has {counted(len(files), 'file')} ({found}), such as {files[0].name!r}. {advice}"
+
+
+def unreadable_in(found: Found) -> dict[int, str]:
+    """Return why each file that cannot be used cannot, by its position."""
+    too_large = f"the file is larger than {_MAX_FILE_BYTES // 2**30} GiB"
+    return {
+        position: found.unreadable.get(file.name, too_large)
+        for position, file in enumerate(found.files)
+        if file.size > _MAX_FILE_BYTES or file.name in found.unreadable
+    }
 
 
 def shared_folders(names: Sequence[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Listed files, and how a task fetches their bytes."""
+"""The fetch stage: how a task gets the bytes of listed files."""
 
 import os
 import sys
@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from imgparquet._fs.folder import Folder
+from imgparquet._sources.file_columns import File
 from imgparquet.errors import ImageError, ImgParquetError
 
 # A file that is known to be unusable arrives as the error that says why.
@@ -19,15 +20,6 @@ _OPEN_AHEAD_FILES = 32
 _OPEN_AHEAD_BYTES = 8 * 2**20
 _PREFETCH_FILES = 256
 _PREFETCH_BYTES = 64 * 2**20
-
-
-class File(NamedTuple):
-    name: str  # relative to the root; bytes that are not UTF-8 are kept as surrogates
-    size: int
-    offset: int = 0  # in its archive
-    length: int = 0  # of its record in a zip
-    method: int = 0  # of its compression in a zip
-    stamp: int = 0  # changes with the content: a time, or a zip's CRC
 
 
 @dataclass(frozen=True)
@@ -115,16 +107,3 @@ def _open_ahead(path: str, size: int) -> int | None:
         if sys.platform == "linux":
             os.posix_fadvise(descriptor, 0, min(size, _OPEN_AHEAD_BYTES), os.POSIX_FADV_WILLNEED)
     return descriptor
-
-
-def to_bytes(name: str) -> bytes:
-    return name.encode("utf-8", "surrogateescape")
-
-
-def to_name(data: bytes) -> str:
-    return data.decode("utf-8", "surrogateescape")
-
-
-def path_of(name: str) -> str:
-    r"""Return a name as text that Parquet can hold: a byte that is not UTF-8 is spelled like \xe9."""
-    return name if name.isascii() else to_bytes(name).decode("utf-8", "backslashreplace")

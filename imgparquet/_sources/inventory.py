@@ -1,0 +1,173 @@
+"""A source's images as one Arrow table, a row each: what is attached to them, their order, and their slices.
+
+A source of images lists files and attaches labels, masks and other columns. Its tasks fetch and decode.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_64_intdigest, xxh3_128
+
+from imgparquet._build.chunk import CHUNK_ROWS, Rejection
+from imgparquet._build.origin import Listing, Origin, Request
+from imgparquet._digests.fingerprint import digest
+from imgparquet._schema.unischema import Hint
+from imgparquet._sources.fetching import Fetcher, Found
+from imgparquet._sources.file_columns import (
+    File,
+    file_columns,
+    names_in,
+    number_column,
+    numbers_in,
+    path_of,
+    to_bytes,
+)
+from imgparquet._sources.image_chunks import ImageChunks, ImageSettings
+from imgparquet._sources.labels.image_labels import Labels
+from imgparquet._sources.listing import unreadable_in
+
+_SECONDS_PER_FILE, _SECONDS_PER_REQUEST, _SECONDS_PER_BYTE = 50e-6, 1e-3, 25e-9
+_PIXEL_BYTES_PER_FILE_BYTE = 10
+_SHARE_OF_PIXEL_BYTES = {"array": 1, "png": 0.6, "jpeg": 0.15}
+# Every task decompresses a compressed tar from its start, so their number must not grow with its size.
+_MAX_PASSES = 8
+# What a task may hold of a compressed tar, to give its files in another order than they lie in.
+_WINDOW_BYTES = 256 * 2**20
+
+
+class Inventory:
+    """The attach stage. A position is an image's row in the table, which rejected images keep."""
+
+    def __init__(self, images: Found) -> None:
+        self.paths = [path_of(file.name) for file in images.files]
+        self.columns: dict[str, pa.Array] = {}
+        self.fetchers: dict[str, Fetcher] = {}
+        self.identities = dict.fromkeys(("image", "mask"), _identity([]))
+        self.labels = Labels()
+        self.reasons = unreadable_in(images)
+        self.ignored, self.notes = images.ignored, list(images.notes)
+        self.attach_files("image", images.files, images.fetcher)
+
+    def attach_files(self, role: str, files: Sequence[File], fetcher: Fetcher) -> None:
+        """Give each image a file, which its task will fetch."""
+        self.columns |= file_columns(role, files, fetcher.fields)
+        self.fetchers[role] = fetcher
+        self.identities[role] = _identity(files)
+
+    def attach_labels(self, labels: Labels) -> None:
+        self.labels = labels
+        self.columns |= {name: number_column(values) for name, values in labels.numbers.items()}
+        self.reasons = labels.missing | self.reasons
+        self.notes += labels.notes
+
+    def reject(self, position: int, reason: str) -> None:
+        """Leave an image out. Its first reason stands."""
+        self.reasons.setdefault(position, reason)
+
+    def table(self) -> pa.Table:
+        return pa.Table.from_arrays(list(self.columns.values()), names=list(self.columns))
+
+
+@dataclass(frozen=True)
+class ImageOrigin(Origin):
+    """What all sources of images share. Each says only how to list its files and what to attach."""
+
+    settings: ImageSettings
+    lists_many_files = True
+
+    @abstractmethod
+    def take_inventory(self) -> Inventory: ...
+
+    def list(self, request: Request) -> Listing:
+        inventory, settings = self.take_inventory(), self.settings
+        table, labels, images = inventory.table(), inventory.labels, inventory.fetchers["image"]
+        groups = [values for name in request.group_by if (values := labels.values_of(name)) is not None]
+        grouped = bool(groups) and len(groups) == len(request.group_by)
+        order = _row_order(table, settings.seed, groups)
+        order = order[~np.isin(order, list(inventory.reasons))]
+        file_bytes = int(numbers_in(table, "image size")[order].sum())
+        parts = [order[cut.start : cut.stop] for cut in self._cut(request, inventory, len(order), file_bytes)]
+        if images.is_stream and len(order):
+            parts = [_within_windows(part, table) for part in parts]
+            grouped = grouped and np.array_equal(np.concatenate(parts), order)
+
+        hints = {"image": Hint(codec=settings.codec), **(labels.others.hints if labels.others else {})}
+        if labels.classes:
+            hints["label"] = Hint(classes=labels.classes)
+        return Listing(
+            slices=[table.take(number_column(part)) for part in parts],
+            read=ImageChunks(settings, inventory.fetchers, labels.others),
+            fingerprint={
+                "inputs": digest(images.folder.url_of(), *inventory.identities.values()),
+                "labels": digest(labels.numbers, labels.classes, labels.others and labels.others.digest()),
+                "image options": digest(
+                    settings.decoding, settings.codec, settings.geometry, settings.mask_fill, settings.seed
+                ),
+            },
+            sizes=[len(part) for part in parts],
+            details=labels.others.details() if labels.others else {},
+            hints=hints,
+            rejections=[
+                Rejection(inventory.paths[n], reason) for n, reason in sorted(inventory.reasons.items())
+            ],
+            ignored=inventory.ignored,
+            notes=inventory.notes,
+            grouped=grouped,
+            paths=inventory.paths,
+            needs=[fetcher.folder for fetcher in inventory.fetchers.values()],
+        )
+
+    def _cut(self, request: Request, inventory: Inventory, count: int, file_bytes: int) -> Sequence[range]:
+        options, store = self.settings.decoding, self.settings.store
+        seconds = count * _SECONDS_PER_FILE + file_bytes * _SECONDS_PER_BYTE
+        if not inventory.fetchers["image"].folder.local_path():
+            seconds += count * _SECONDS_PER_REQUEST
+        pixel_bytes = file_bytes * _PIXEL_BYTES_PER_FILE_BYTE
+        if size := options.size:
+            pixel_bytes = count * size[0] * size[1] * {"gray": 1, "rgba": 4}.get(options.color, 3)
+        stored = file_bytes if store == "original" else pixel_bytes * _SHARE_OF_PIXEL_BYTES[store]
+        mask_bytes = pixel_bytes / 3 * ("mask" in inventory.fetchers)
+        cuts = request.cut(count, seconds=seconds, output_bytes=stored + mask_bytes)
+        is_stream = any(fetcher.is_stream for fetcher in inventory.fetchers.values())
+        if is_stream and not request.num_slices and len(cuts) > _MAX_PASSES:
+            return replace(request, num_slices=_MAX_PASSES).cut(count, seconds=0, output_bytes=0)
+        return cuts
+
+
+def _row_order(table: pa.Table, seed: int | None, groups: Sequence[Sequence[object]]) -> np.ndarray:
+    """Return positions: shuffled unless `seed` is None, then with equal `groups` values adjacent."""
+    order = np.arange(len(table))
+    if seed is not None:
+        salt = f"{seed}/"
+        hashes = [xxh3_64_intdigest(to_bytes(salt + name)) for name in names_in(table, "image")]
+        order = np.argsort(np.array(hashes, np.uint64), kind="stable")
+    if groups:
+        numbers: dict[tuple[object, ...], int] = {}
+        group = np.array([numbers.setdefault(key, len(numbers)) for key in zip(*groups, strict=True)])
+        order = order[np.argsort(group[order], kind="stable")]
+    return order
+
+
+def _within_windows(positions: np.ndarray, table: pa.Table) -> np.ndarray:
+    """Reorder a slice of a compressed tar no more than it takes to read it in one pass and bounded memory."""
+    offsets, sizes = (numbers_in(table, f"image {name}")[positions] for name in ("offset", "size"))
+    as_stored = np.argsort(offsets, kind="stable")
+    window = np.empty_like(positions)
+    window[as_stored] = np.cumsum(sizes[as_stored]) // _WINDOW_BYTES
+    return positions[np.argsort(window, kind="stable")]
+
+
+def _identity(files: Sequence[File]) -> str:
+    # `digest` is made for a few large parts, not a million small ones.
+    hasher = xxh3_128()
+    for start in range(0, len(files), CHUNK_ROWS):
+        some = files[start : start + CHUNK_ROWS]
+        hasher.update(
+            to_bytes(
+                "".join([f"{name}\0{size} {offset} {stamp}\0" for name, size, offset, _, _, stamp in some])
+            )
+        )
+    return hasher.hexdigest()
