@@ -50,15 +50,11 @@ print(json.dumps([*means, megabytes("VmHWM") - before]))
 PLAN_RANK = """
 import json, sys
 import imgparquet as ip
-from imgparquet._read.dataset import view_of
-from imgparquet._read.order.tape import Tape
-from imgparquet._read.plan import make_plan
+from imgparquet._read.dataset import plan_of
 ds, world_size, consumed = ip.open_dataset(sys.argv[1]), int(sys.argv[2]), json.loads(sys.argv[3])
 state = ds.reader(shuffle=True).state_dict() | {"consumed": consumed}
-plan = make_plan(view_of(ds), batch_size=256, rank=world_size // 2, world_size=world_size, state=state)
-leg = next(plan.schedule.legs())
-tape = Tape(plan.view.rows.counts, plan.shuffle, leg.epoch, leg.history)
-rows = sum(len(tape.positions(w)[tape.turns(w)]) for w in tape.windows(world_size // 2, world_size))
+plan = plan_of(ds, batch_size=256, rank=world_size // 2, world_size=world_size, state=state)
+rows = sum(len(window.draw()[1]) for window in plan.order.windows(0, 1))
 print(json.dumps([rows, megabytes("VmHWM")]))
 """
 

@@ -1,20 +1,23 @@
 """A tf.data.Dataset with static shapes and a known cardinality."""
 
+import atexit
+import threading
+import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import count, islice
 from math import prod
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
-from imgparquet._read.dataset import Dataset, checked_dataset
-from imgparquet._read.exiting import until_exit
-from imgparquet._read.passes import Passes
+from imgparquet._read.dataset import Dataset, checked_dataset, plan_of
 from imgparquet._read.plan import Plan
-from imgparquet._read.stream import stream
+from imgparquet._read.reader import stream
+from imgparquet._read.threads import JOIN_SECONDS
 from imgparquet._schema.dtypes import cast_exactly, kind_of
 from imgparquet._schema.roles import may_be_ragged
 from imgparquet._schema.values import as_array, shape_fits
@@ -30,6 +33,10 @@ except ModuleNotFoundError as error:
 __all__ = ["dataset"]
 
 _SAMPLED_ROWS = 32
+_LEAVING_SECONDS = 0.25  # TensorFlow runs some Python of its own after each step, which we cannot see
+
+_exiting = threading.Event()
+_generators: "WeakSet[Any]" = WeakSet()
 
 
 def dataset(ds: Dataset, **reader_options: Any) -> "tf.data.Dataset":
@@ -37,22 +44,21 @@ def dataset(ds: Dataset, **reader_options: Any) -> "tf.data.Dataset":
 
     Each pass over it is the next epoch. In a batch, a field with a varying dimension is a RaggedTensor.
     """
-    passes = Passes(checked_dataset(ds, "dataset"), reader_options)
-    first_number = passes.number_at(passes.start)
-    first = passes.plan(first_number, not_before=passes.start)
+    plan = plan_of(checked_dataset(ds, "dataset"), **reader_options)
+    first = plan.for_pass(plan.first_pass, plan.schedule.start)
     columns = _columns(ds, first)
-    steps, numbers = first.schedule.steps, count(first_number)
-    is_remainder = first.schedule.start != passes.plan(first_number).schedule.start
+    steps, numbers = first.schedule.steps, count(plan.first_pass)
+    is_remainder = first.schedule.start != plan.for_pass(plan.first_pass).schedule.start
 
     def one_pass() -> Iterator[dict[str, Any]]:
         number = next(numbers)
-        if is_remainder and number > first_number:
+        if is_remainder and number > plan.first_pass:
             message = (
                 "This dataset holds only what was left after its state, and gives that again. "
                 "For whole epochs, make one without a state, or pass their total as epochs."
             )
             warnings.warn(message, ImgParquetWarning, stacklevel=1)
-        for step in stream(first if is_remainder else passes.plan(number)):
+        for step in stream(first if is_remainder else plan.for_pass(number)):
             if first.transform and step.keys() != columns.keys():
                 raise SchemaError(
                     f"transform returned the keys {list(step)}, but {list(columns)} for the first rows. "
@@ -64,7 +70,7 @@ def dataset(ds: Dataset, **reader_options: Any) -> "tf.data.Dataset":
             }
 
     signature = {name: column.spec(_batch_shape(first)) for name, column in columns.items()}
-    made = tf.data.Dataset.from_generator(lambda: until_exit(one_pass()), output_signature=signature)
+    made = tf.data.Dataset.from_generator(lambda: _until_exit(one_pass()), output_signature=signature)
     if "rank" in reader_options or first.schedule.world_size > 1:
         # A distribution strategy would otherwise divide this rank's rows among the ranks again.
         options = tf.data.Options()
@@ -169,5 +175,39 @@ def _batch_shape(plan: Plan) -> tuple[int | None, ...]:
     """Return the leading dimension, which is static if every batch is full."""
     if plan.batch_size is None:
         return ()
-    legs = islice(plan.schedule.legs(), 2)  # every epoch after the first is like the second
-    return (plan.batch_size if all((leg.stop - leg.start) % plan.batch_size == 0 for leg in legs) else None,)
+    epochs = islice(plan.schedule.epochs_left(), 2)  # every epoch after the first is like the second
+    return (
+        plan.batch_size if all((one.stop - one.start) % plan.batch_size == 0 for one in epochs) else None,
+    )
+
+
+def _until_exit(steps: Iterable[Any]) -> Iterator[Any]:
+    """Get TensorFlow's threads out of a generator before the interpreter ends.
+
+    Python kills a foreign thread that wants the GIL after that, and tf.data then waits for it for ever.
+    """
+
+    def generate() -> Iterator[Any]:
+        if not _exiting.is_set():
+            for step in steps:
+                yield step
+                if _exiting.is_set():
+                    return
+
+    _generators.add(generator := generate())
+    return generator
+
+
+@atexit.register  # after the pools' handler, so it runs first and no step fails
+def _let_threads_leave() -> None:
+    _exiting.set()
+    time.sleep(_LEAVING_SECONDS)
+    deadline, generators = time.monotonic() + JOIN_SECONDS, list(_generators)
+
+    def in_a_step() -> bool:
+        return any(generator.gi_running for generator in generators)
+
+    if in_a_step():
+        while in_a_step() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        time.sleep(_LEAVING_SECONDS)

@@ -9,13 +9,13 @@ from imgparquet._read.dataset import Dataset, checked_dataset, view_of
 from imgparquet.errors import MissingExtraError, OptionError
 
 try:
-    import torch
+    import torch  # noqa: F401
 
     from imgparquet._torch import trainers
     from imgparquet._torch.course import Course
     from imgparquet._torch.delivery import Delivery
-    from imgparquet._torch.iterator import WORKER_OPTIONS, PassIterator, Workers, turns
-    from imgparquet._torch.steps import Steps, misused, uncollated
+    from imgparquet._torch.iterator import WORKER_OPTIONS, PassIterator, Workers, batch_calls
+    from imgparquet._torch.tickets import Steps, misused, uncollated
 except ModuleNotFoundError as error:
     raise MissingExtraError(
         f"imgparquet.torch needs PyTorch ({error}). Run: pip install 'imgparquet[torch]'"
@@ -66,21 +66,18 @@ def loader(
     if delivery.device is not None:
         own["pin_memory"] = False  # it would copy each batch once more
     steps = Steps(delivery.plan, shares_cores=reader_options.get("threads") is None)
-    sampler = trainers.Sampler(course, delivery, partial(turns, steps, own | {"pin_memory": False}))
+    sampler = trainers.Sampler(course, delivery, partial(batch_calls, steps, own | {"pin_memory": False}))
     try:
         return _Loader(steps, batch_size=None, sampler=sampler, collate_fn=uncollated, **own)
     except (ValueError, TypeError) as error:
         raise OptionError(f"DataLoader refuses these options: {error}") from None
 
 
-class _Loader(torch.utils.data.DataLoader):
+class _Loader(trainers.AcceleratedLoader):
     """It has DataLoader's constructor, since Lightning calls that to make a copy."""
 
     dataset: Steps
-    sampler: trainers.Sampler
     _workers: Workers | None = None
-    use_stateful_dataloader = True  # so that Accelerate's `save_state` and `load_state` include this loader
-    _is_accelerate_prepared = True  # so that its `prepare` returns the loader, instead of sharding it again
 
     def __init__(self, dataset: Steps, **options: Any) -> None:
         if not isinstance(options.get("sampler"), trainers.Sampler):
@@ -131,18 +128,3 @@ class _Loader(torch.utils.data.DataLoader):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_workers": None}
-
-    def __getattribute__(self, name: str) -> Any:
-        """Accelerate calls no method of a loader that it prepares or copies, and only reads these."""
-        if name in trainers.NO_WORKERS and trainers.called_by("accelerate"):
-            return trainers.NO_WORKERS[name]
-        if name == "_is_accelerate_prepared" and trainers.called_by("accelerate"):
-            self._serve_accelerate()
-        return super().__getattribute__(name)
-
-    def _serve_accelerate(self) -> None:
-        self.sampler.is_accelerated, delivery = True, self.sampler.delivery
-        trainers.warn_if_gather_would_fail(self.sampler.course)
-        if delivery.device is None and (device := trainers.accelerator_device()):
-            delivery.move_to(device)
-            self.pin_memory, self._workers = False, None

@@ -3,13 +3,13 @@
 import io
 from typing import Any
 
-import pyarrow.parquet as pq
-
 from imgparquet._fs.folder import Folder
 
 
-def open_parquet(folder: Folder, name: str, size: int) -> pq.ParquetFile:
+def open_parquet(folder: Folder, name: str, size: int) -> Any:
     """Open a Parquet file that checks its pages as they are read."""
+    import pyarrow.parquet as pq  # slow to import, and readers need only RangeFile
+
     return pq.ParquetFile(RangeFile(folder, name, size), page_checksum_verification=True)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from imgparquet._read.crops import Crop, may_pad
 from imgparquet._read.io.cells import is_stackable
-from imgparquet._read.io.table import Batch, Places, Row, Table, rows_of
+from imgparquet._read.io.columns import Batch, Loaded, Places, Row, rows_of
 from imgparquet._read.views import View
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.roles import (
@@ -56,18 +56,18 @@ class Annotations:
         self._unchanged = [name for name in view.columns if name != image.name and name not in self.fields]
 
     def take(
-        self, table: Table, slots: np.ndarray, sizes: np.ndarray, boxes: np.ndarray, places: Places
+        self, loaded: Loaded, indices: np.ndarray, sizes: np.ndarray, boxes: np.ndarray, places: Places
     ) -> Batch:
         """Return every column but the image. The annotations of a null image stay as they are."""
-        batch = table.only(self._unchanged).take(slots, places)
+        batch = loaded.take(indices, places, self._unchanged)
         if not self.fields:
             return batch
-        rows = rows_of(table.only(self.fields).take(slots))
+        rows = rows_of(loaded.take(indices, names=self.fields))
         for index in np.flatnonzero(~np.isnan(sizes[:, 0])):
             try:
                 self._follow(rows[index], tuple(sizes[index].astype(int).tolist()), boxes[index].tolist())
             except SchemaError as error:
-                row = table.store.name_row(int(table.rows[slots[index]]))
+                row = loaded.name_row(indices[index])
                 raise SchemaError(
                     f"The crop cannot be applied to {row}: {error}. Mend it, or leave the column out with select."
                 ) from None

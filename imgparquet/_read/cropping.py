@@ -11,7 +11,7 @@ from imgparquet._images.plain_jpeg import PlainJpeg, plain_jpeg
 from imgparquet._read.annotations import Annotations
 from imgparquet._read.crops import Crop, choose_boxes
 from imgparquet._read.io.cells import Allocate, Cells, is_stackable
-from imgparquet._read.io.table import Batch, Places, Table
+from imgparquet._read.io.columns import Batch, Loaded, Places
 from imgparquet._read.order.hashing import Visits
 from imgparquet._read.views import View
 from imgparquet._schema.codecs import CompressedImageCodec, ImageFileCodec, options_of
@@ -50,19 +50,19 @@ class Cropping:
         # A codec's own resize comes first, so that the crop is of the image that a reader would give.
         self._jpeg_options = options if options and options.size is None else None
 
-    def take(self, table: Table, slots: np.ndarray, visits: Visits, places: Places) -> Batch:
+    def take(self, loaded: Loaded, indices: np.ndarray, visits: Visits, places: Places) -> Batch:
         name = self.image.name
-        images = uncropped(table, slots, self.image, self._jpeg_options)
-        sizes = sizes_of(table, slots, images)
+        images = uncropped(loaded, indices, self.image, self._jpeg_options)
+        sizes = sizes_of(loaded, indices, images)
         boxes = choose_boxes(self.crop, sizes, visits)
-        batch = self.annotations.take(table, slots, sizes, boxes, places)
-        batch[name] = self._crop_all(table, slots, images, boxes, places(name))
+        batch = self.annotations.take(loaded, indices, sizes, boxes, places)
+        batch[name] = self._crop_all(loaded, indices, images, boxes, places(name))
         return {field.name: batch[field.name] for field in self.fields}
 
     def _crop_all(
         self,
-        table: Table,
-        slots: np.ndarray,
+        loaded: Loaded,
+        indices: np.ndarray,
         images: list[Any],
         boxes: np.ndarray,
         allocate: Allocate | None,
@@ -70,32 +70,36 @@ class Cropping:
         field, dtype = self._cropped, np.dtype(self._cropped.numpy_dtype)
         if not is_stackable(field, images):
             crops: list[Any] = [
-                self._crop_one(table, slots[n : n + 1], image, boxes[n : n + 1])
+                self._crop_one(loaded, indices[n : n + 1], image, boxes[n : n + 1])
                 for n, image in enumerate(images)
             ]
             are_alike = all(crop is not None and crop.shape == crops[0].shape for crop in crops)
             return np.stack(crops) if are_alike else crops
         column = (allocate or np.empty)((len(images), *field.shape), dtype)  # type: ignore[arg-type]
-        self._fill(table, slots, images, boxes, column)
+        self._fill(loaded, indices, images, boxes, column)
         return column
 
-    def _crop_one(self, table: Table, slots: np.ndarray, image: Any, boxes: np.ndarray) -> np.ndarray | None:
+    def _crop_one(
+        self, loaded: Loaded, indices: np.ndarray, image: Any, boxes: np.ndarray
+    ) -> np.ndarray | None:
         if image is None:
             return None
         # Only the number of channels can still vary, and only among decoded images.
         shape = [image.shape[-1] if size is None else size for size in self._cropped.shape]
-        self._fill(table, slots, [image], boxes, column := np.empty((1, *shape), self._cropped.numpy_dtype))
+        self._fill(
+            loaded, indices, [image], boxes, column := np.empty((1, *shape), self._cropped.numpy_dtype)
+        )
         return column[0]
 
     def _fill(
-        self, table: Table, slots: np.ndarray, images: list[Any], boxes: np.ndarray, column: np.ndarray
+        self, loaded: Loaded, indices: np.ndarray, images: list[Any], boxes: np.ndarray, column: np.ndarray
     ) -> None:
         targets: Any = channels_last(self.image, column)
         listed = boxes.tolist()
         if self._is_bytes:
             if not (refused := crop_bytes(images, listed, targets)):
                 return
-            decoded = uncropped(table, slots[refused], self.image, None)
+            decoded = uncropped(loaded, indices[refused], self.image, None)
             images, listed, targets = decoded, boxes[refused].tolist(), [targets[index] for index in refused]
         for image, box, out in zip(images, listed, targets, strict=True):
             crop_pixels(image, box, out)
@@ -142,25 +146,30 @@ def _is_bytes(field: UnischemaField) -> bool:
 
 
 def uncropped(
-    table: Table, slots: np.ndarray, field: UnischemaField, options: DecodeOptions | None
+    loaded: Loaded, indices: np.ndarray, field: UnischemaField, options: DecodeOptions | None
 ) -> list[Uncropped]:
-    """Decode the images, except for plain JPEGs if there are `options` for those."""
-    images: list[Uncropped] = [None] * len(slots)
-    cells = table.columns[field.name]
+    """Decode the images, except for plain JPEGs if there are `options` for those.
+
+    Large stored arrays are not even copied: they are read-only, and valid only as long as `loaded` lives.
+    """
+    images: list[Uncropped] = [None] * len(indices)
+    cells = loaded.columns[field.name]
     if options and isinstance(cells, Cells):
         height, width, channels = image_shape(field)
-        for index, cell in enumerate(cells.stored(slots)):
+        for index, cell in enumerate(cells.stored(indices)):
             jpeg = plain_jpeg(cell, options, channels or 1) if cell else None
             if jpeg and (options.size or jpeg.size == (height or jpeg.size[0], width or jpeg.size[1])):
                 images[index] = jpeg
+    elif isinstance(cells, Cells):
+        images = [None if one is None else channels_last(field, one) for one in cells.in_place(indices)]
     if others := [index for index, image in enumerate(images) if image is None]:
-        decoded = table.only([field.name]).take(slots[others])[field.name]
+        decoded = loaded.take(indices[others], names=[field.name])[field.name]
         for index, pixels in zip(others, decoded, strict=True):
             images[index] = None if pixels is None else channels_last(field, pixels)
     return images
 
 
-def sizes_of(table: Table, slots: np.ndarray, images: list[Uncropped]) -> np.ndarray:
+def sizes_of(loaded: Loaded, indices: np.ndarray, images: list[Uncropped]) -> np.ndarray:
     """Return each (height, width), as floats. A null's is NaN."""
     unknown = (np.nan, np.nan)
     sizes = np.array(
@@ -171,6 +180,6 @@ def sizes_of(table: Table, slots: np.ndarray, images: list[Uncropped]) -> np.nda
         float,
     )
     if not sizes.all():
-        row = table.store.name_row(int(table.rows[slots[sizes.min(axis=1) == 0][0]]))
+        row = loaded.name_row(indices[sizes.min(axis=1) == 0][0])
         raise SchemaError(f"The image of {row} has no pixels to crop. Leave the row out with subset.")
     return sizes

@@ -131,8 +131,8 @@ class CenterCrop(Crop):
 
 def choose_boxes(crop: Crop, sizes: np.ndarray, visits: Visits) -> np.ndarray:
     """Return a box for each (height, width), as float64 (N, 5)."""
-    seed, epoch, rows, repeats = visits
-    firsts = hashed(key_of(Use.CROP, seed, epoch), rows) + repeats.astype(np.uint64) * _DRAWS_PER_REPEAT
+    seed, epoch, ids, repeats = visits
+    firsts = hashed(key_of(Use.CROP, seed, epoch), ids) + repeats.astype(np.uint64) * _DRAWS_PER_REPEAT
     return crop._boxes(sizes, (hashed(0, firsts[:, None] + _DRAWS) >> 11) * 2.0**-53)
 
 

@@ -1,5 +1,6 @@
 """Opening a dataset, and the views and rows that it gives."""
 
+import inspect
 import os
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,9 +12,9 @@ from imgparquet._check import megabytes, whole_number
 from imgparquet._format.footer import check_longest_file
 from imgparquet._format.snapshot import METADATA, Snapshot, read_rejections, read_snapshot, snapshot_numbers
 from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
-from imgparquet._read.io.store import Store
-from imgparquet._read.io.table import rows_of
-from imgparquet._read.plan import DEFAULT_WINDOW_MB, make_plan
+from imgparquet._read.io.columns import rows_of
+from imgparquet._read.io.row_groups import RowGroups
+from imgparquet._read.plan import DEFAULT_WINDOW_MB, Plan, make_plan
 from imgparquet._read.reader import Reader
 from imgparquet._read.transform import Transform
 from imgparquet._read.views import ListedRows, View, positions_of
@@ -24,7 +25,6 @@ from imgparquet.errors import NotFoundError, OptionError
 
 if TYPE_CHECKING:
     from imgparquet._read.crops import Crop
-    from imgparquet._read.io.cache import Cache
 
 _DEFAULT_CACHE_MB = 20 * 1024
 
@@ -39,7 +39,7 @@ class Dataset:
 
     @property
     def schema(self) -> Unischema:
-        return Unischema(self._view.store.schema.name, self._view.fields)
+        return Unischema(self._view.source.schema.name, self._view.fields)
 
     @property
     def classes(self) -> list[str] | None:
@@ -49,7 +49,7 @@ class Dataset:
 
     @property
     def url(self) -> str:
-        return self._view.store.folder.url_of()
+        return self._view.folder.url_of()
 
     @property
     def snapshot(self) -> int:
@@ -58,7 +58,7 @@ class Dataset:
 
     def rejected(self) -> list[dict[str, str]]:
         """Return the inputs that builds could not use, as dicts with `path` and `reason`."""
-        return read_rejections(self._view.store.folder, self._view.snapshot)
+        return read_rejections(self._view.folder, self._view.snapshot)
 
     def __len__(self) -> int:
         return len(self._view.rows)
@@ -68,8 +68,8 @@ class Dataset:
         positions = positions_of(index, len(self))
         if not positions.size:
             return {field.name: stack(field, []) for field in self._view.fields}
-        table, slots = self._view.load(self._view.columns, positions.reshape(-1))
-        batch = table.take(slots)
+        loaded, indices = self._view.load(self._view.columns, positions.reshape(-1))
+        batch = loaded.take(indices)
         return batch if positions.ndim else rows_of(batch)[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
@@ -80,7 +80,7 @@ class Dataset:
         return self.reader()
 
     def __repr__(self) -> str:
-        rows, total = counted(len(self), "row"), int(self._view.store.bounds[-1])
+        rows, total = counted(len(self), "row"), int(self._view.source.bounds[-1])
         part = "" if len(self) == total else f" of {total:,}"
         snapshot = f", snapshot {self.snapshot}" if self.snapshot else ""
         fields = repr(self.schema).partition("\n")[2]
@@ -112,13 +112,13 @@ class Dataset:
         positions = positions_of(indices, len(self))
         if not positions.ndim:
             raise OptionError(f"subset takes a list of indices. For the first rows, pass range({indices}).")
-        rows = ListedRows(self._view.store.bounds, self._view.rows.at(positions))
+        rows = ListedRows(self._view.source.bounds, self._view.rows.at(positions))
         return Dataset(replace(self._view, rows=rows))
 
     def split(
         self, fractions: Mapping[str, float], *, by: str | None = None, seed: int = 0
     ) -> dict[str, "Dataset"]:
-        """Divide the rows by a hash of their position, or of the column `by`.
+        """Divide the rows by a hash of their ids, or of the column `by`.
 
         Sizes are approximate. Rows with one value of `by` stay together, and an append moves no row.
         """
@@ -158,8 +158,22 @@ class Dataset:
             threads: How many decode and transform; by default one per core. With 0, the caller's does.
             verify: Check the page checksums of what is read, which gives up direct access.
         """
-        options = {name: value for name, value in locals().items() if name != "self"}
-        return Reader(make_plan(self._view, **options))
+        plan = make_plan(
+            self._view,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            epochs=epochs,
+            uneven_ranks=uneven_ranks,
+            drop_last=drop_last,
+            crop=crop,
+            transform=transform,
+            state=state,
+            window_mb=window_mb,
+            threads=threads,
+            verify=verify,
+        )
+        return Reader(plan.for_rank(rank, world_size))
 
 
 def open_dataset(
@@ -176,18 +190,30 @@ def open_dataset(
     """
     folder, limit = open_folder(url, storage_options), megabytes("cache_mb", cache_mb)
     number = None if snapshot is None else whole_number("snapshot", snapshot, 0)
-    cache = None if cache_dir is None else open_cache(cache_dir, limit)
+    cache = None
+    if cache_dir is not None:
+        from imgparquet._read.io.cache import open_cache
+
+        cache = open_cache(cache_dir, limit)
     found = _find_snapshot(folder, number)
     check_longest_file(folder, found)
-    return Dataset(View.whole(Store(folder, found, cache)))
+    return Dataset(View.whole(RowGroups(folder, found, cache)))
 
 
 def dataset_of(folder: Folder, snapshot: Snapshot) -> Dataset:
-    return Dataset(View.whole(Store(folder, snapshot)))
+    return Dataset(View.whole(RowGroups(folder, snapshot)))
 
 
 def view_of(ds: Dataset) -> View:
     return ds._view
+
+
+def plan_of(ds: Dataset, /, **options: Any) -> Plan:
+    """Return what `ds.reader(**options)` would read, for an adapter to carry out in its own way."""
+    known = list(inspect.signature(ds.reader).parameters)
+    if unknown := [name for name in options if name not in known]:
+        raise OptionError(f"There is no option {unknown[0]!r}. The reader's options are {', '.join(known)}.")
+    return ds.reader(**options)._plan
 
 
 def checked_dataset(value: Any, taker: str) -> Dataset:
@@ -226,18 +252,3 @@ def _find_snapshot(folder: Folder, number: int | None) -> Snapshot:
             f"Leave snapshot out to read snapshot {latest.number}."
         )
     return snapshot
-
-
-def open_cache(cache_dir: Url, limit: int) -> "Cache":
-    from imgparquet._read.io.cache import Cache
-
-    path = open_folder(cache_dir).local_path() if isinstance(cache_dir, str | os.PathLike) else None
-    if path is None:
-        raise OptionError(f"cache_dir must be a folder on a local disk, not {cache_dir!r}.")
-    try:
-        os.makedirs(path, exist_ok=True)
-    except OSError as error:
-        raise OptionError(
-            f"cache_dir {path!r} cannot be used: {error.strerror}. Choose another folder."
-        ) from None
-    return Cache(path, limit)

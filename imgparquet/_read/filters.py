@@ -80,11 +80,11 @@ def filtered(view: View, filters: Any) -> View:
     alternatives = _parse(view, filters)
     masks: dict[int, np.ndarray | None] = {}
     names = {condition.field.name: None for conditions in alternatives for condition in conditions}
-    with Loader(view.store, list(names)) as loader:
+    with Loader(view.source, list(names)) as loader:
         for groups in view.rows.scans(view.groups):
             open_questions = {}
             for group in groups:
-                left = _after_partition(alternatives, view.store.locate(group)[0].partition)
+                left = _after_partition(alternatives, view.source.locate(group)[0].partition)
                 if not all(left):
                     masks[group] = None
                 elif left:
@@ -110,7 +110,7 @@ def _after_partition(alternatives: list[list[_Condition]], values: dict[str, Any
 def _after_statistics(view: View, loader: Loader, questions: dict[int, list[list[_Condition]]]) -> list[int]:
     layouts, unsure = loader.layouts(list(questions)), []
     for group, alternatives in questions.items():
-        file, number = view.store.locate(group)
+        file, number = view.source.locate(group)
         layout = layouts[file.path]
         if not all(any(c.rules_out(layout, number) for c in conditions) for conditions in alternatives):
             unsure.append(group)

@@ -1,42 +1,45 @@
-"""A reader's options, checked and turned into a plan that needs no I/O."""
+"""A reader's options, checked and turned into a plan that needs no I/O, and its state as JSON."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from imgparquet._check import flag, function, megabytes, one_of, whole_number
-from imgparquet._read.io.table import Batch, Places, Table
+from imgparquet._read.io.columns import Batch, Loaded, Places
+from imgparquet._read.io.row_groups import RowGroups
+from imgparquet._read.order import Order
 from imgparquet._read.order.hashing import Visits
 from imgparquet._read.order.schedule import Progress, Schedule
-from imgparquet._read.order.state import state_from_dict, state_to_dict
-from imgparquet._read.order.tape import Shuffle
+from imgparquet._read.order.tape import Shuffle, TapeOrder
 from imgparquet._read.transform import Transform
 from imgparquet._read.views import View
 from imgparquet._schema.unischema import UnischemaField
 from imgparquet._text import counted
-from imgparquet.errors import OptionError
+from imgparquet.errors import FormatVersionError, OptionError
 
 if TYPE_CHECKING:
     from imgparquet._read.cropping import Cropping
 
 DEFAULT_WINDOW_MB = 512
 _UNSHUFFLED_WINDOW_BYTES = 2**27  # nothing is mixed, so it only has to keep requests in flight
+_STATE_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Plan:
-    """All that one rank will read. A step is a batch, or a row where `batch_size` is None."""
+    """All that one rank will read. It pickles if its transform does."""
 
     view: View
     shuffle: Shuffle
     schedule: Schedule
-    batch_size: int | None
+    batch_size: int | None  # None for single rows
     cropping: "Cropping | None"
-    # Makes part of a batch from a table: the cropping's `take`, or one that leaves the pixels to a device.
-    take_cropped: Callable[[Table, np.ndarray, Visits, Places], Batch] | None
+    # Makes a piece of a batch: the cropping's `take`, or one that leaves the pixels to a device.
+    take_cropped: Callable[[Loaded, np.ndarray, Visits, Places], Batch] | None
     transform: Transform | None
     threads: int
     verify: bool
@@ -47,84 +50,118 @@ class Plan:
         """The columns as they are after the crop, and before the transform."""
         return self.cropping.fields if self.cropping else self.view.fields
 
+    @property
+    def order(self) -> Order:
+        return TapeOrder(self.view.rows, self.shuffle, self.schedule)
+
+    @property
+    def sources(self) -> list[RowGroups]:
+        """What the order draws its rows from."""
+        return [self.view.source]
+
+    def for_rank(self, rank: Any = 0, world_size: Any = 1) -> "Plan":
+        rank, world_size = whole_number("rank", rank, 0), whole_number("world_size", world_size, 1)
+        if rank >= world_size:
+            raise OptionError(f"rank must be from 0 to world_size - 1, but it is {rank} of {world_size}.")
+        schedule = replace(self.schedule, rank=rank, world_size=world_size)
+        if schedule.uneven_ranks == "exact" and world_size > 1 and schedule.epochs not in (0, 1):
+            raise OptionError(
+                "uneven_ranks='exact', the default without shuffling, reads one epoch only: over several, ranks "
+                "would drift apart. Pass uneven_ranks='drop' or 'pad', or epochs=1."
+            )
+        if schedule.epochs is None and not schedule.steps_per_epoch:
+            raise OptionError(
+                f"epochs=None would never yield: {counted(schedule.rows, 'row')} on {counted(world_size, 'rank')} "
+                "leave an epoch empty. Lower batch_size, turn off drop_last, or pass uneven_ranks='pad'."
+            )
+        return replace(self, schedule=schedule)
+
+    def for_pass(self, number: int, not_before: Progress | None = None) -> "Plan":
+        """Return one of the passes that a training loop makes over a loader. Each has this plan's `epochs`."""
+        epochs = self.schedule.epochs
+        first_epoch = number * (epochs or 1)
+        start = max(Progress(first_epoch), not_before or Progress(0))
+        return replace(
+            self, schedule=replace(self.schedule, start=start, epochs=epochs and first_epoch + epochs)
+        )
+
+    @property
+    def first_pass(self) -> int:
+        """The number of the pass in which the plan's state goes on."""
+        (epoch, history), epochs = self.schedule.start, self.schedule.epochs
+        if not epochs:
+            return epoch
+        # Several epochs are the whole training: once it is over, a resume must not start another.
+        is_over = epochs > 1 and not history and epoch > 0
+        return (epoch - is_over) // epochs
+
     def state_after(self, steps: int) -> dict[str, Any]:
-        return state_to_dict(self.view, self.shuffle, self.schedule.after(steps))
+        progress = self.schedule.after(steps)
+        return {
+            "version": _STATE_VERSION,
+            "snapshot": self.view.snapshot.number,
+            "snapshot_id": self.view.snapshot.id,
+            "view": self.view.digest,
+            "shuffle": self.shuffle.enabled,
+            "seed": self.shuffle.seed,
+            "window": self.shuffle.window,
+            "epoch": progress.epoch,
+            "consumed": [list(stage) for stage in progress.history],
+        }
 
 
 def make_plan(
     view: View,
     *,
-    batch_size: Any = None,
-    shuffle: Any = False,
-    seed: Any = 0,
-    epochs: Any = 1,
-    rank: Any = 0,
-    world_size: Any = 1,
-    uneven_ranks: Any = None,
-    drop_last: Any = False,
-    crop: Any = None,
-    transform: Any = None,
-    state: Any = None,
-    window_mb: Any = DEFAULT_WINDOW_MB,
-    threads: Any = None,
-    verify: Any = False,
-    first_epoch: int = 0,
+    batch_size: Any,
+    shuffle: Any,
+    seed: Any,
+    epochs: Any,
+    uneven_ranks: Any,
+    drop_last: Any,
+    crop: Any,
+    transform: Any,
+    state: Any,
+    window_mb: Any,
+    threads: Any,
+    verify: Any,
 ) -> Plan:
-    """Take `Dataset.reader`'s options. Reading starts at the state, or else at `first_epoch`."""
+    """Check the options of `Dataset.reader`. Call `for_rank` on the result, which checks the rest."""
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
-    epochs = None if epochs is None else whole_number("epochs", epochs, 0)
-    rank, world_size = whole_number("rank", rank, 0), whole_number("world_size", world_size, 1)
-    if rank >= world_size:
-        raise OptionError(f"rank must be from 0 to world_size - 1, but it is {rank} of {world_size}.")
     if transform is not None:
         function("transform", transform, "a function of (row, rng)")
-
-    order, start = _order(view, flag("shuffle", shuffle), whole_number("seed", seed), window_mb, state)
+    shuffle, start = _start(view, flag("shuffle", shuffle), whole_number("seed", seed), window_mb, state)
     schedule = Schedule(
         rows=len(view.rows),
-        start=start or Progress(first_epoch),
-        epochs=epochs,
+        start=start,
+        epochs=None if epochs is None else whole_number("epochs", epochs, 0),
         step_rows=batch_size or 1,
-        rank=rank,
-        world_size=world_size,
-        uneven_ranks=_uneven_ranks(uneven_ranks, order.enabled),
+        uneven_ranks=_uneven_ranks(uneven_ranks, shuffle.enabled),
         drop_last=flag("drop_last", drop_last),
     )
-    if schedule.uneven_ranks == "exact" and world_size > 1 and (epochs is None or epochs - first_epoch > 1):
-        raise OptionError(
-            "uneven_ranks='exact', the default without shuffling, reads one epoch only: over several, ranks "
-            "would drift apart. Pass uneven_ranks='drop' or 'pad', or epochs=1."
-        )
-    if epochs is None and not schedule.steps_per_epoch:
-        raise OptionError(
-            f"epochs=None would never yield: {counted(len(view.rows), 'row')} on {counted(world_size, 'rank')} "
-            "leave an epoch empty. Lower batch_size, turn off drop_last, or pass uneven_ranks='pad'."
-        )
     threads = _cores() if threads is None else whole_number("threads", threads, 0)
     cropping = None
     if crop is not None:
         from imgparquet._read.cropping import Cropping
 
         cropping = Cropping(view, crop)
-    # Mapped pages count as a process's memory, which whoever lowers the window wants to see fall.
-    keeps_mappings = view.store.is_worth_mapping and window_mb >= DEFAULT_WINDOW_MB
     verify = flag("verify", verify)
+    # Mapped pages count as a process's memory, which whoever lowers the window wants to see fall.
+    keeps_mappings = view.source.is_worth_mapping and window_mb >= DEFAULT_WINDOW_MB and not verify
     take = cropping.take if cropping else None
-    return Plan(view, order, schedule, batch_size, cropping, take, transform, threads, verify, keeps_mappings)
+    return Plan(
+        view, shuffle, schedule, batch_size, cropping, take, transform, threads, verify, keeps_mappings
+    )
 
 
-def _order(
-    view: View, enabled: bool, seed: int, window_mb: Any, state: Any
-) -> tuple[Shuffle, Progress | None]:
+def _start(view: View, enabled: bool, seed: int, window_mb: Any, state: Any) -> tuple[Shuffle, Progress]:
     def window(is_shuffled: bool) -> int:
         budget = megabytes("window_mb", window_mb)
-        return max(
-            1, (budget if is_shuffled else min(budget, _UNSHUFFLED_WINDOW_BYTES)) // view.store.row_bytes
-        )
+        return max(1, (budget if is_shuffled else min(budget, _UNSHUFFLED_WINDOW_BYTES)) // view.row_bytes)
 
     if state is None:
-        return Shuffle(enabled, seed, window(enabled)), None
-    saved, progress = state_from_dict(view, state)
+        return Shuffle(enabled, seed, window(enabled)), Progress(0)
+    saved, progress = _parse_state(view, state)
     # The state decides what was left at its default. Anything else has to agree with it.
     for name, value, disagrees in [
         ("shuffle", enabled, enabled and not saved.enabled),
@@ -137,6 +174,47 @@ def _order(
                 f"Leave {name} out, or start without a state."
             )
     return saved, progress
+
+
+def _parse_state(view: View, state: Any) -> tuple[Shuffle, Progress]:
+    try:
+        if not isinstance(state, Mapping):
+            raise TypeError(f"it is {reprlib.repr(state)}, not a dict")
+        if state["version"] > _STATE_VERSION:
+            raise FormatVersionError(
+                "A newer release saved this reader state. Upgrade with: pip install --upgrade imgparquet"
+            )
+        number, snapshot_id, digest = state["snapshot"], state["snapshot_id"], state["view"]
+        shuffle = Shuffle(state["shuffle"], state["seed"], state["window"])
+        progress = Progress(state["epoch"], tuple((size, rows) for size, rows in state["consumed"]))
+        positive = [shuffle.window, *(count for stage in progress.history for count in stage)]
+        are_integers = all(type(value) is int for value in (number, shuffle.seed, progress.epoch, *positive))
+        if not (are_integers and type(shuffle.enabled) is bool and min(positive) > 0 <= progress.epoch):
+            raise ValueError("it holds a value that no reader saves")
+    except FormatVersionError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise OptionError(
+            f"state is not a reader's state: {cause}. Pass what state_dict() returned."
+        ) from None
+
+    url = view.folder.url_of()
+    if snapshot_id != view.snapshot.id:
+        is_earlier = 0 < number < view.snapshot.number
+        advice = (
+            f"Finish on open_dataset(url, snapshot={number})" if is_earlier else "Open what it was saved on"
+        )
+        raise OptionError(
+            f"The state was saved on another dataset or snapshot than snapshot {view.snapshot.number} "
+            f"of {url!r}. {advice}, or start without a state."
+        )
+    if digest != view.digest:
+        raise OptionError(
+            f"The state was saved on another view of {url!r}. "
+            "Apply the same select, where, subset and split, or start without a state."
+        )
+    return shuffle, progress
 
 
 def _uneven_ranks(given: Any, is_shuffled: bool) -> str:

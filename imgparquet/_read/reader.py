@@ -1,28 +1,32 @@
-"""The iterator that `Dataset.reader` returns.
-
-Adapters for frameworks use the parts that it is made of:
-
-    plan = make_plan(view_of(ds), first_epoch=e, epochs=e + 1, **reader_options)  # no I/O
-    plan.schedule.steps        # how many batches (or rows) it holds; None if they never end
-    plan.schedule.start.epoch  # where it starts: a `state` option wins over `first_epoch`
-    plan.fields                # the columns after the crop
-    plan.state_after(n)        # the state once n have been delivered; no I/O
-    stream(plan, first=w, stride=W, allocate=f)  # a generator of batches w, w + W, … alone
-
-A plan pickles if its transform does. `allocate(shape, dtype)` returns an empty, contiguous array, for
-instance in shared memory, and may be called on any thread. Large images are copied straight into such
-arrays; columns that are cheap to copy again come in ordinary ones. `threads=0` starts no decoding thread.
-"""
+"""Carrying out a plan: one thread loads the next window while others make the next batches, in pieces."""
 
 import os
-from collections.abc import Generator
+import warnings
+from collections.abc import Generator, Iterator, Sequence
+from functools import partial
+from itertools import chain, pairwise
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from imgparquet._read.io.cells import Allocate, recycled
+from imgparquet._read.io.columns import Batch, Loaded, Places, anywhere, end_to_end, rows_of
+from imgparquet._read.io.loader import KeepingLoader, Loader
+from imgparquet._read.order import Window
+from imgparquet._read.order.hashing import Visits
 from imgparquet._read.plan import Plan
-from imgparquet._read.stream import stream
-from imgparquet._read.workers import closed_error
-from imgparquet.errors import ImgParquetError
+from imgparquet._read.threads import Pending, Pool, close_pools, closed_error
+from imgparquet._read.transform import stack_transformed, transform_rows
+from imgparquet._schema.decoding import Column
+from imgparquet._schema.unischema import fixed_cell, is_scalar
+from imgparquet.errors import ImgParquetError, ImgParquetWarning
+
+_DECODED_PIECE_ROWS = 16  # small enough that one batch keeps many cores busy
+_CROPPED_PIECE_ROWS = 64  # choosing boxes takes as long for few rows as for many
+_CROPPED_PIECE_BYTES = 2**24  # as stored; a piece's images are all held until they are cropped
+_WORTH_A_THREAD = 2**20  # bytes; a smaller copy is done sooner than it is handed over
+_MAX_ROWS_PER_COPY = 256
 
 
 class EndlessError(ImgParquetError, TypeError):
@@ -79,7 +83,7 @@ class Reader:
 
     def __repr__(self) -> str:
         left = "endless" if self._steps is None else f"{len(self):,} left"
-        return f"<Reader of {self._plan.view.store.folder.url_of()!r}: {self._delivered:,} delivered, {left}>"
+        return f"<Reader of {self._plan.view.folder.url_of()!r}: {self._delivered:,} delivered, {left}>"
 
     def state_dict(self) -> dict[str, Any]:
         """Return JSON from which `reader(state=...)` continues after what has been delivered."""
@@ -100,3 +104,168 @@ class Reader:
         running, self._stream = self._stream, None
         if running is not None:
             running.close()
+
+
+def stream(
+    plan: Plan, *, first: int = 0, stride: int = 1, allocate: Allocate | None = None
+) -> Generator[Any, None, None]:
+    """Yield steps `first`, `first + stride`, … of a plan. Closing the generator stops its threads.
+
+    `allocate(shape, dtype)` returns an empty, contiguous array, for instance in shared memory, and may be called
+    on any thread. Images are written straight into such arrays, unless they are cheap to copy again.
+    """
+    running = _Stream(plan, allocate)
+    try:
+        yield from running.steps(first, stride)
+    finally:
+        close_pools(*running.pools)
+
+
+class _Assembly:
+    """A batch that threads make in pieces. Its large columns are allocated once, and filled in place."""
+
+    def __init__(self, rows: int, allocate: Allocate | None) -> None:
+        self.rows, self._allocate = rows, allocate or recycled
+        self._whole: dict[str, np.ndarray] = {}
+        self._parts: dict[str, list[np.ndarray]] = {}
+        self._lock = Lock()
+
+    def places(self, first: int) -> Places:
+        """Return the places of the piece that starts at this row."""
+        return lambda name: partial(self._part, name, first)
+
+    def join(self, pieces: Sequence[Batch]) -> Batch:
+        return {name: self._join(name, [piece[name] for piece in pieces]) for name in pieces[0]}
+
+    def _part(self, name: str, first: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        with self._lock:
+            if name not in self._whole:
+                self._whole[name], self._parts[name] = self._allocate((self.rows, *shape[1:]), dtype), []
+            self._parts[name].append(part := self._whole[name][first : first + shape[0]])
+        return part
+
+    def _join(self, name: str, parts: list[Any]) -> Column:
+        if name in self._whole and {*map(id, parts)} <= {*map(id, self._parts[name])}:
+            return self._whole[name]
+        if len(parts) == 1:
+            return parts[0]
+        if any(isinstance(part, list) or part.shape[1:] != parts[0].shape[1:] for part in parts):
+            return list(chain.from_iterable(parts))
+        return np.concatenate(parts)
+
+
+class _LoadedWindow(NamedTuple):
+    loaded: Loaded
+    delivery: np.ndarray
+    repeats: np.ndarray
+    warning: str | None
+
+
+class _Piece(NamedTuple):
+    """What one thread makes: rows `start:stop` of a window, which are those from `first` on in their batch."""
+
+    window: Pending[_LoadedWindow]
+    epoch: int
+    start: int
+    stop: int
+    assembly: _Assembly
+    first: int
+
+
+class _Stream:
+    def __init__(self, plan: Plan, allocate: Allocate | None) -> None:
+        self._plan, self._allocate = plan, allocate
+        self._piece_rows, self._ahead = _piece_rows_and_ahead(plan)
+        make_loader = KeepingLoader if plan.keeps_mappings else partial(Loader, verify=plan.verify)
+        self._loaders = [
+            make_loader(source, plan.view.columns, threads=plan.threads) for source in plan.sources
+        ]
+        self._loading, self._decoding = Pool(min(plan.threads, 1)), Pool(plan.threads)
+        self.pools = [self._decoding, self._loading, *(pool for one in self._loaders for pool in one.pools)]
+
+    def steps(self, first: int, stride: int) -> Iterator[Any]:
+        plan, made = self._plan, []
+        starts_epoch = first == 0 and not plan.schedule.start.history
+        loads = (
+            (window, self._loading.submit(partial(self._load, window, starts_epoch and number == 0)))
+            for number, window in enumerate(plan.order.windows(first, stride))
+        )
+        for piece, finished, warning in self._decoding.map_ahead(
+            self._make, self._pieces(loads), self._ahead
+        ):
+            if warning:
+                warnings.warn(warning, ImgParquetWarning, stacklevel=4)
+            made.append(piece)
+            if not finished:
+                continue
+            if not plan.batch_size:
+                yield from (result.row for result in piece) if plan.transform else rows_of(piece)
+            elif plan.transform:
+                yield stack_transformed(list(chain.from_iterable(made)), self._allocate)
+            else:
+                yield finished.join(made)
+            made = []
+            del piece, finished
+
+    def _load(self, window: Window, judges_shuffle: bool) -> _LoadedWindow:
+        plan, (draws, delivery), warning = self._plan, window.draw(), None
+        loaded = Loaded.joined([self._loaders[draw.source].load(draw.rows) for draw in draws])
+        if judges_shuffle and window.is_partial_shuffle:
+            from imgparquet._read.shuffle_warning import mixing_warning
+
+            warning = mixing_warning(plan.view, loaded, plan.batch_size, plan.schedule.world_size)
+        return _LoadedWindow(loaded, delivery, end_to_end([draw.repeats for draw in draws]), warning)
+
+    def _pieces(self, loads: Iterator[tuple[Window, Pending[_LoadedWindow]]]) -> Iterator[_Piece]:
+        """Cut windows into pieces. Taking the next of `loads` starts to load it."""
+        plan, most = self._plan, self._piece_rows
+        is_local = all(source.is_local for source in plan.sources)
+        current = next(loads, None)
+        while current:
+            (window, loading), upcoming = current, None
+            # A disk is quick, so its next window can wait, and does not delay this one's first batches.
+            load_next_at = window.size // 2 if is_local else 0
+            # Single rows are made several at a time, whichever steps they are.
+            edges = window.edges if plan.batch_size else chain(range(0, window.size, most), [window.size])
+            for begin, end in pairwise(edges):
+                if begin >= 0:
+                    assembly = _Assembly(end - begin, self._allocate)
+                stop = min(end, window.size)
+                for start in range(max(begin, 0), stop, most):
+                    if plan.threads and not upcoming and start >= load_next_at:
+                        upcoming = next(loads, None)
+                    yield _Piece(
+                        loading, window.epoch, start, min(start + most, stop), assembly, start - begin
+                    )
+            current = upcoming or next(loads, None)
+
+    def _make(self, piece: _Piece) -> tuple[Any, _Assembly | None, str | None]:
+        """Return the piece's rows, its assembly if this is the last piece of that, and any warning."""
+        plan, (window, epoch, start, stop, assembly, first) = self._plan, piece
+        loaded, delivery, repeats, warning = window.result()
+        indices = delivery[start:stop]
+        places = assembly.places(first) if plan.batch_size and not plan.transform else anywhere
+        if plan.take_cropped or plan.transform:
+            visits = Visits(plan.shuffle.seed, epoch, loaded.ids[indices], repeats[indices])
+        made: Any = (
+            plan.take_cropped(loaded, indices, visits, places)
+            if plan.take_cropped
+            else loaded.take(indices, places)
+        )
+        if plan.transform:
+            made = transform_rows(plan.transform, plan.fields, made, visits, loaded, indices)
+        return made, assembly if first + len(indices) == assembly.rows else None, None if start else warning
+
+
+def _piece_rows_and_ahead(plan: Plan) -> tuple[int, int]:
+    """Return the most rows in a piece, and how many pieces are started before they are needed."""
+    cells = [fixed_cell(field) for field in plan.view.fields if not is_scalar(field)]
+    if all(cells) and not (plan.take_cropped or plan.transform):  # there is only copying to do
+        row_bytes = 1 + sum(cell.data_bytes for cell in cells if cell)
+        rows = plan.batch_size or max(1, min(_MAX_ROWS_PER_COPY, _WORTH_A_THREAD // row_bytes))
+        return rows, min(plan.threads, 2) if rows * row_bytes > _WORTH_A_THREAD else 0
+    most = _CROPPED_PIECE_ROWS if plan.take_cropped and not plan.transform else _DECODED_PIECE_ROWS
+    if plan.take_cropped:
+        most = min(most, 1 + _CROPPED_PIECE_BYTES // plan.view.row_bytes)
+    rows = min(plan.schedule.step_rows, most)
+    return rows, plan.threads and max(2 * plan.threads, 2 * plan.schedule.step_rows // rows)

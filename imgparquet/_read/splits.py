@@ -1,4 +1,4 @@
-"""`split`: a hash of each row's key or position picks its part."""
+"""`split`: a hash of each row's key or id picks its part."""
 
 import math
 import reprlib
@@ -27,10 +27,10 @@ def split_view(view: View, fractions: Any, by: Any, seed: Any) -> dict[str, View
     key = key_of(Use.SPLIT, whole_number("seed", seed), view.splits)
     columns = [] if by is None else [view.scalar_field(by, "split(by=...)").name]
     masks: dict[str, dict[int, np.ndarray]] = {name: {} for name in fractions}
-    with Loader(view.store, columns) as loader:
+    with Loader(view.source, columns) as loader:
         for groups in view.rows.scans(view.groups):
             rows = np.concatenate([view.rows.rows_in(group) for group in groups])
-            keys = rows if by is None else _as_integers(loader.load(rows).columns[by])
+            keys = view.snapshot.row_ids(rows) if by is None else _as_integers(loader.load(rows).columns[by])
             parts = edges.searchsorted((hashed(key, keys) >> 11) / 2**53, side="right")
             for group, own in zip(
                 groups, np.split(parts, bounds_of(view.rows.counts[groups])[1:-1]), strict=True

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from imgparquet._read.io.cells import Allocate
-from imgparquet._read.io.store import Store
-from imgparquet._read.io.table import Batch, Row, rows_of
+from imgparquet._read.io.columns import Batch, Loaded, Row, rows_of
 from imgparquet._read.order.hashing import Use, Visits, key_of
 from imgparquet._schema.decoding import Column
 from imgparquet._schema.unischema import UnischemaField
@@ -20,45 +19,51 @@ Transform = Callable[[Row, "np.random.Generator"], Mapping[str, Any]]
 
 class Transformed(NamedTuple):
     row: Row
-    number: int  # in the snapshot
+    loaded: Loaded
+    place: int  # its index in `loaded`
     varying: set[str]  # fields with a None dimension whose shape the transform left alone
 
 
 def transform_rows(
-    store: Store, fields: Sequence[UnischemaField], batch: Batch, visits: Visits, transform: Transform
+    transform: Transform,
+    fields: Sequence[UnischemaField],
+    batch: Batch,
+    visits: Visits,
+    loaded: Loaded,
+    indices: np.ndarray,
 ) -> list[Transformed]:
     varying = [field.name for field in fields if None in field.shape]
     results = []
-    for row, number, repeat in zip(
-        rows_of(batch), visits.rows.tolist(), visits.repeats.tolist(), strict=True
+    for row, index, row_id, repeat in zip(
+        rows_of(batch), indices.tolist(), visits.ids.tolist(), visits.repeats.tolist(), strict=True
     ):
         shapes, path = {name: _shape(row[name]) for name in varying}, row.get("path")
-        key = key_of(Use.TRANSFORM, visits.seed, visits.epoch, number, *([repeat] if repeat else []))
+        key = key_of(Use.TRANSFORM, visits.seed, visits.epoch, row_id, *([repeat] if repeat else []))
         rng = np.random.Generator(np.random.PCG64(key))
         try:
             result = transform(row, rng)
         except Exception as error:
             source = f", made from {path!r}" if isinstance(path, str) else ""
             raise UserFunctionError(
-                f"transform(row, rng) raised {type(error).__name__} on {store.name_row(number)}{source}: {error}"
+                f"transform(row, rng) raised {type(error).__name__} on {loaded.name_row(index)}{source}: {error}"
             ) from error
         if not isinstance(result, Mapping):
             raise UserFunctionError(
-                f"transform returned {reprlib.repr(result)} for {store.name_row(number)}. "
+                f"transform returned {reprlib.repr(result)} for {loaded.name_row(index)}. "
                 "It must return the row, as a dict."
             )
         unchanged = {name for name, shape in shapes.items() if _shape(result.get(name)) == shape}
-        results.append(Transformed(dict(result), number, unchanged))
+        results.append(Transformed(dict(result), loaded, index, unchanged))
     return results
 
 
-def stack_transformed(store: Store, results: Sequence[Transformed], allocate: Allocate | None) -> Batch:
+def stack_transformed(results: Sequence[Transformed], allocate: Allocate | None) -> Batch:
     first = results[0]
     for other in results:
         if other.row.keys() != first.row.keys():
             raise UserFunctionError(
-                f"transform returned the keys {list(other.row)} for {store.name_row(other.number)}, "
-                f"but {list(first.row)} for row {first.number}. Return the same keys for every row."
+                f"transform returned the keys {list(other.row)} for {other.loaded.name_row(other.place)}, "
+                f"but {list(first.row)} for row {first.loaded.rows[first.place]}. Return the same keys for every row."
             )
     batch: Batch = {}
     for name in first.row:

@@ -12,10 +12,9 @@ from xxhash import xxh3_64
 
 from imgparquet._format.snapshot import Snapshot
 from imgparquet._fs.folder import Folder
-from imgparquet._read.io.columns import Scalars
-from imgparquet._read.io.loader import Loader
-from imgparquet._read.io.store import Store
-from imgparquet._read.io.table import Table, runs_of
+from imgparquet._read.io.columns import Loaded, Scalars, equal_neighbours
+from imgparquet._read.io.loader import KeepingLoader
+from imgparquet._read.io.row_groups import RowGroups
 from imgparquet._read.order.tape import bounds_of
 from imgparquet._schema.roles import classes_field
 from imgparquet._schema.unischema import UnischemaField, describe_field, is_scalar
@@ -49,17 +48,21 @@ class Rows:
         groups = self.firsts.searchsorted(positions, side="right") - 1
         order = np.argsort(groups, kind="stable")
         rows = np.empty(len(positions), np.int64)
-        for run in runs_of(groups[order]):
-            group = int(groups[order[run.start]])
-            rows[order[run]] = self.rows_in(group)[positions[order[run]] - self.firsts[group]]
+        for part in equal_neighbours(groups[order]):
+            group = int(groups[order[part.start]])
+            rows[order[part]] = self.rows_in(group)[positions[order[part]] - self.firsts[group]]
         return rows
 
+    def sorted_positions(self, positions: np.ndarray) -> np.ndarray:
+        """Return where these positions would be if the rows were in storage order."""
+        return positions
+
     def at_sorted(self, positions: np.ndarray) -> np.ndarray:
-        """Like `at`, as if the rows were in storage order."""
+        """Like `at`, for sorted positions."""
         return self.at(positions)
 
-    def repeats(self, positions: np.ndarray, *, as_sorted: bool) -> np.ndarray:
-        """Return how often the row at each position has come before: by `at_sorted`, or else by `at`."""
+    def repeats(self, positions: np.ndarray) -> np.ndarray:
+        """Return how often the row at each sorted position has come before."""
         return np.broadcast_to(0, positions.shape)
 
     def rows_in(self, group: int) -> np.ndarray:
@@ -111,9 +114,16 @@ class ListedRows(Rows):
     def at_sorted(self, positions: np.ndarray) -> np.ndarray:
         return self._sorted[positions]
 
-    def repeats(self, positions: np.ndarray, *, as_sorted: bool) -> np.ndarray:
-        positions = positions if as_sorted else self._sorted_positions[positions]
-        return positions - self._sorted.searchsorted(self._sorted[positions])
+    def sorted_positions(self, positions: np.ndarray) -> np.ndarray:
+        return self._sorted_positions[positions]
+
+    def repeats(self, positions: np.ndarray) -> np.ndarray:
+        return self._repeats[positions]
+
+    @cached_property
+    def _repeats(self) -> np.ndarray:
+        repeats = np.arange(len(self)) - self._sorted.searchsorted(self._sorted)
+        return repeats.astype(np.min_scalar_type(repeats.max()))
 
     @cached_property
     def _sorted_positions(self) -> np.ndarray:
@@ -136,30 +146,30 @@ class ListedRows(Rows):
 
 @dataclass(frozen=True)
 class View:
-    store: Store
+    source: RowGroups
     columns: tuple[str, ...]
     rows: Rows
     splits: int = 0  # how many led here; each hashes differently, or a split of a split would be lopsided
 
     @classmethod
-    def whole(cls, store: Store) -> "View":
-        return cls(store, tuple(store.schema.fields), Rows(store.bounds, store.counts, {}))
+    def whole(cls, source: RowGroups) -> "View":
+        return cls(source, tuple(source.schema.fields), Rows(source.bounds, source.counts, {}))
 
     @property
     def folder(self) -> Folder:
-        return self.store.folder
+        return self.source.folder
 
     @property
     def row_bytes(self) -> int:
-        return self.store.row_bytes
+        return self.source.row_bytes
 
     @property
     def snapshot(self) -> Snapshot:
-        return self.store.snapshot
+        return self.source.snapshot
 
     @property
     def fields(self) -> list[UnischemaField]:
-        return [self.store.schema.fields[name] for name in self.columns]
+        return [self.source.schema.fields[name] for name in self.columns]
 
     @property
     def groups(self) -> list[int]:
@@ -180,12 +190,12 @@ class View:
 
     def field(self, name: Any) -> UnischemaField:
         if not isinstance(name, str) or name not in self.columns:
-            left_out = isinstance(name, str) and name in self.store.schema.fields
+            left_out = isinstance(name, str) and name in self.source.schema.fields
             advice = " An earlier select left it out." if left_out else ""
             raise ColumnError(
                 f"There is no column {name!r}. The columns are {some_of(self.columns, 20)}.{advice}"
             )
-        return self.store.schema.fields[name]
+        return self.source.schema.fields[name]
 
     def scalar_field(self, name: Any, use: str) -> UnischemaField:
         field = self.field(name)
@@ -197,21 +207,22 @@ class View:
         """Return the positions in each row group; of a reordered subset, ranges of those sizes."""
         return [range(start, stop) for start, stop in pairwise(self.rows.firsts.tolist()) if start < stop]
 
-    def load(self, columns: Sequence[str], positions: np.ndarray) -> tuple[Table, np.ndarray]:
+    def load(self, columns: Sequence[str], positions: np.ndarray) -> tuple[Loaded, np.ndarray]:
         """Fetch the rows at any positions. Also return the index of each among those loaded."""
-        with Loader(self.store, columns, keep="chunks") as loader:
-            return loader.load_scattered(self.rows.at(positions))
+        distinct, indices = np.unique(self.rows.at(positions), return_inverse=True)
+        with KeepingLoader(self.source, columns, keeps_decompressed=True) as loader:
+            return loader.load(distinct), indices
 
-    def stored_cells(self, column: str, indices: Any) -> list[Any]:
+    def stored_cells(self, column: str, rows: Any) -> list[Any]:
         """Return undecoded cells: bytes or None, or Python values where another tool nests them."""
-        positions = positions_of(indices, len(self.rows)).reshape(-1)
+        positions = positions_of(rows, len(self.rows)).reshape(-1)
         if not len(positions):
             return []
-        table, slots = self.load([self.field(column).name], positions)
-        cells = table.columns[column]
+        loaded, indices = self.load([self.field(column).name], positions)
+        cells = loaded.columns[column]
         if isinstance(cells, Scalars):
             raise OptionError(f"Column {column!r} holds scalars, which have no stored form of their own.")
-        return [bytes(cell) if isinstance(cell, memoryview) else cell for cell in cells.stored(slots)]
+        return [bytes(cell) if isinstance(cell, memoryview) else cell for cell in cells.stored(indices)]
 
 
 def positions_of(indices: Any, size: int) -> np.ndarray:

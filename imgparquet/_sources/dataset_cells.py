@@ -9,7 +9,7 @@ import numpy as np
 from imgparquet._build.chunk import Chunk
 from imgparquet._interop.image_codecs import HuggingFaceImageCodec
 from imgparquet._read.dataset import Dataset, view_of
-from imgparquet._read.io.table import rows_of
+from imgparquet._read.io.columns import rows_of
 from imgparquet._schema.codecs import (
     CompressedImageCodec,
     CompressedNdarrayCodec,

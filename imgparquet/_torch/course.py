@@ -5,9 +5,8 @@ from typing import Any, Literal
 
 import torch.distributed
 
-from imgparquet._read.dataset import Dataset
+from imgparquet._read.dataset import Dataset, plan_of
 from imgparquet._read.order.schedule import Progress
-from imgparquet._read.passes import Passes
 from imgparquet._read.plan import Plan
 
 _PEEKS_REMEMBERED = 64
@@ -35,14 +34,17 @@ class Course:
     _trainer_offset: int
 
     def __init__(self, ds: Dataset, reader_options: dict[str, Any]) -> None:
-        self._passes = Passes(ds, reader_options)
-        self._is_alone = reader_options.get("world_size") == 1
+        self._ds, self._options = ds, dict(reader_options)
+        self._ranks = {
+            name: self._options.pop(name) for name in ("rank", "world_size") if name in reader_options
+        }
+        self._plan = plan_of(ds, **self._options)
         self.was_told_of_uneven_ranks = reader_options.get("uneven_ranks") is not None
         self.loads = self.jumps = 0  # states loaded; and those, and epochs set
         self._restart()
 
     def load(self, state: Any) -> None:
-        self._passes.restore(state)
+        self._plan = plan_of(self._ds, **self._options | {"state": state})
         self.loads, self.jumps = self.loads + 1, self.jumps + 1
         self._restart()
 
@@ -67,12 +69,13 @@ class Course:
         number = self.number
         if self._chosen_by == "trainer" and self._resumed:
             # Lightning Fabric, for one, counts from 0 again after a resume.
-            number = max(number, self._passes.number_at(self._resumed))
+            number = max(number, self._plan.first_pass)
         # Asked each time, since the process group may be made after the loader.
         ranks = {}
-        if not self._is_alone and torch.distributed.is_available() and torch.distributed.is_initialized():
+        is_alone = self._ranks.get("world_size") == 1
+        if not is_alone and torch.distributed.is_available() and torch.distributed.is_initialized():
             ranks = {"rank": torch.distributed.get_rank(), "world_size": torch.distributed.get_world_size()}
-        plan = self._passes.plan(number, not_before=None if whole else self._resumed, **ranks)
+        plan = self._plan.for_rank(**ranks | self._ranks).for_pass(number, None if whole else self._resumed)
         return Pass(number, plan, self.loads, self.jumps)
 
     def is_outdated(self, current: Pass) -> bool:
@@ -87,7 +90,7 @@ class Course:
     def finish(self, current: Pass) -> None:
         # This is the step in which a rank with more rows took its last.
         self.count(current, (current.plan.schedule.steps or 0) + 1)
-        if current.number >= self._passes.number_at(self._passes.start):
+        if current.number >= self._plan.first_pass:
             self._resumed = None
 
     def _begin(self, current: Pass) -> None:
@@ -106,8 +109,8 @@ class Course:
         self.jumps += 1
 
     def _restart(self) -> None:
-        self._resumed = self._passes.start
-        self.number, self.latest = self._passes.number_at(self._resumed), None
+        self._resumed = self._plan.schedule.start
+        self.number, self.latest = self._plan.first_pass, None
         self._begun, self._chosen_by, self._trainer_offset = None, None, 0
         self.next_pass()  # a bad option fails now
 

@@ -1,8 +1,9 @@
-"""The last leg of a batch: onto its device, and its images into what a model takes."""
+"""Finishing a batch: onto its device, and its images into what a model takes."""
 
 import reprlib
 import threading
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
 from itertools import repeat
@@ -15,7 +16,7 @@ import torch
 from imgparquet._check import flag
 from imgparquet._read.io.cells import Allocate
 from imgparquet._read.plan import Plan
-from imgparquet._read.workers import Pool, close_pools, looking_ahead
+from imgparquet._read.threads import map_ahead
 from imgparquet._torch.device_crop import DeviceCrop, device_crop
 from imgparquet._torch.normalize import Normalizer
 from imgparquet._torch.sharing import Tensors
@@ -65,7 +66,7 @@ class Delivery:
             with torch.cuda.device(self.device):
                 side, lock = _side_stream(torch.cuda.current_device())
 
-        def finish_next() -> Tensors | None:
+        def finish_next(_: None) -> Tensors | None:
             if (batch := next(batches, None)) is None or side is None:
                 return None if batch is None else self._finish(batch, self.device)
             with lock, torch.cuda.device(side.device), torch.cuda.stream(side):
@@ -73,16 +74,13 @@ class Delivery:
                 side.synchronize()  # only now may the batch's pinned memory be reused
             return finished
 
-        pool = Pool(1)
-        try:
-            for task in looking_ahead(map(pool.submit, repeat(finish_next)), _BATCHES_AHEAD):
-                if (batch := task.result()) is None:
+        with closing(map_ahead(finish_next, repeat(None), threads=1, ahead=_BATCHES_AHEAD)) as ready:
+            for batch in ready:
+                if batch is None:
                     return
                 if side is not None:
                     _map_tensors(partial(_hand_over, stream=torch.cuda.current_stream(side.device)), batch)
                 yield batch
-        finally:
-            close_pools(pool)
 
 
 @cache

@@ -5,7 +5,7 @@ The reader still chooses the boxes and moves the annotations. It passes each ima
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from math import prod
 from typing import Any
@@ -19,13 +19,12 @@ from imgparquet._images.orientation import FLIPS_COLUMNS, FLIPS_ROWS
 from imgparquet._images.plain_jpeg import PlainJpeg
 from imgparquet._read.cropping import image_field, jpeg_options, sizes_of, uncropped
 from imgparquet._read.crops import choose_boxes
-from imgparquet._read.io.table import Batch, Places, Table
+from imgparquet._read.io.columns import Batch, Loaded, Places
 from imgparquet._read.order.hashing import Visits
 from imgparquet._read.plan import Plan
 from imgparquet._schema.decoding import decode_cell
 from imgparquet._schema.roles import channels_come_first, channels_last, image_shape
 from imgparquet._schema.unischema import UnischemaField
-from imgparquet._torch.resample import crop_each, crop_stack
 from imgparquet._torch.sharing import Tensors
 from imgparquet.errors import DamagedDatasetError, ImgParquetWarning, MissingExtraError, OptionError
 
@@ -59,20 +58,20 @@ class DeviceCrop:
 
     def __init__(self, plan: Plan, image: UnischemaField, options: DecodeOptions | None) -> None:
         self.image, self.fields, self._cropping, self._options = image, plan.fields, plan.cropping, options
-        self._store = plan.view.store
+        self._source = plan.view.source
 
-    def take(self, table: Table, slots: np.ndarray, visits: Visits, places: Places) -> Batch:
+    def take(self, loaded: Loaded, indices: np.ndarray, visits: Visits, places: Places) -> Batch:
         name, options = self.image.name, self._options
         column: Any
         if options:
-            images = uncropped(table, slots, self.image, options)
+            images = uncropped(loaded, indices, self.image, options)
             column = [np.asarray(one.data) if isinstance(one, PlainJpeg) else one for one in images]
         else:
-            column = table.only([name]).take(slots, places)[name]
+            column = loaded.take(indices, places, [name])[name]
             images = [None if one is None else channels_last(self.image, one) for one in column]
-        notes = np.zeros((len(slots), _ROW + 1))
-        notes[:, _ROW] = visits.rows
-        sizes = notes[:, _SIZE] = sizes_of(table, slots, images)
+        notes = np.zeros((len(indices), _ROW + 1))
+        notes[:, _ROW] = loaded.rows[indices]
+        sizes = notes[:, _SIZE] = sizes_of(loaded, indices, images)
         for index, jpeg in enumerate(images):
             if options and isinstance(jpeg, PlainJpeg):
                 notes[index, _ORIENTATION] = jpeg.orientation
@@ -80,9 +79,9 @@ class DeviceCrop:
                     sizes[index] = place(jpeg.size, options).canvas
         if cropping := self._cropping:
             notes[:, _BOX] = choose_boxes(cropping.crop, sizes, visits)
-            batch = cropping.annotations.take(table, slots, sizes, notes[:, _BOX], places)
+            batch = cropping.annotations.take(loaded, indices, sizes, notes[:, _BOX], places)
         else:
-            batch = table.only(other for other in table.columns if other != name).take(slots, places)
+            batch = loaded.take(indices, places, [other for other in loaded.columns if other != name])
         return batch | {name: column, _NOTES: notes}
 
     def finish(self, batch: Tensors, send: Send) -> Tensors:
@@ -92,7 +91,7 @@ class DeviceCrop:
         else:
             assert self._cropping
             stack = channels_last(self.image, send(batch[name]))
-            images = self._as_stored(crop_stack(stack, notes[:, _BOX], self._cropping.size))
+            images = self._as_stored(_crop_stack(stack, notes[:, _BOX], self._cropping.size))
         return {
             field.name: images if field.name == name else send(batch[field.name]) for field in self.fields
         }
@@ -105,7 +104,7 @@ class DeviceCrop:
             else:
                 images = [channels_last(self.image, send(cells[index])) for index in group]
             if self._cropping:
-                images = crop_each(images, notes[group, _BOX], self._cropping.size).unbind()
+                images = _crop_each(images, notes[group, _BOX], self._cropping.size).unbind()
             for index, image in zip(group, images, strict=True):
                 finished[index] = image
         is_fixed = self._cropping or None not in self.image.shape
@@ -137,7 +136,7 @@ class DeviceCrop:
                 try:
                     pixels = decode_cell(self.image, cell.numpy().data)
                 except DamagedDatasetError as error:
-                    raise self._store.damaged_row(int(notes[index, _ROW]), error) from error
+                    raise self._source.damaged_row(int(notes[index, _ROW]), error) from error
                 images[index] = send(torch.from_numpy(channels_last(self.image, pixels)))
         return [images[index] for index in range(len(cells))]
 
@@ -218,7 +217,51 @@ def _fitted(images: dict[int, torch.Tensor], options: DecodeOptions) -> dict[int
     fitted: dict[int, torch.Tensor] = {}
     for (size, (top, left), canvas), members in alike.items():
         indices, boxes = zip(*members, strict=True)
-        resized = crop_each([images[index] for index in indices], np.array(boxes), size)
+        resized = _crop_each([images[index] for index in indices], np.array(boxes), size)
         margins = (0, 0, left, canvas[1] - size[1] - left, top, canvas[0] - size[0] - top)
         fitted |= dict(zip(indices, torch.nn.functional.pad(resized, margins), strict=True))
     return fitted
+
+
+def _crop_stack(
+    images: torch.Tensor, boxes: np.ndarray, size: tuple[int, int], sizes: np.ndarray | None = None
+) -> torch.Tensor:
+    """Crop uint8 (height, width, channels) images by the same antialiased bilinear filter as on the CPU.
+
+    The filter is a matrix on each side of an image, so boxes of any sizes take a few large kernels.
+    `sizes` say how much of each image is real, where smaller ones were padded to make the stack.
+    """
+    count, height, width, channels = images.shape
+    sizes = np.broadcast_to((height, width), (count, 2)) if sizes is None else sizes
+    numbers = torch.tensor(np.hstack([boxes, sizes]).T, dtype=torch.float32, device=images.device)
+    top, left, box_height, box_width, flip, heights, widths = numbers[:, :, None, None]
+    down = _weights(top, box_height / size[0], heights, size[0], height)
+    across = _weights(left + flip * box_width, (1 - 2 * flip) * box_width / size[1], widths, size[1], width)
+    rows = torch.bmm(down, images.flatten(2).float()).view(count, size[0], width, channels)
+    cropped = torch.einsum("nxw,nywc->nyxc", across, rows)
+    return cropped.round_().to(torch.uint8, memory_format=torch.contiguous_format).contiguous()
+
+
+def _crop_each(images: Sequence[torch.Tensor], boxes: np.ndarray, size: tuple[int, int]) -> torch.Tensor:
+    """Stack just what the filter reaches of each image, and crop that."""
+    sizes = np.array([image.shape[:2] for image in images])
+    margins = boxes[:, 2:4] / size + 1
+    starts = np.clip(boxes[:, :2] - margins, 0, sizes - 1).astype(int)
+    lengths = np.clip(np.ceil(boxes[:, :2] + boxes[:, 2:4] + margins), starts + 1, sizes).astype(int) - starts
+    stack = images[0].new_zeros((len(images), *lengths.max(axis=0), images[0].shape[2]))
+    for target, image, (top, left), (height, width) in zip(
+        stack, images, starts.tolist(), lengths.tolist(), strict=True
+    ):
+        target[:height, :width] = image[top : top + height, left : left + width]
+    return _crop_stack(stack, np.hstack([boxes[:, :2] - starts, boxes[:, 2:]]), size, lengths)
+
+
+def _weights(
+    start: torch.Tensor, step: torch.Tensor, real: torch.Tensor, outputs: int, inputs: int
+) -> torch.Tensor:
+    """Return (images, outputs, inputs): each input pixel's share in each output pixel, along one axis."""
+    centres = start + step * torch.arange(0.5, outputs, dtype=start.dtype, device=start.device)[:, None]
+    sources = torch.arange(0.5, inputs, dtype=start.dtype, device=start.device)
+    weights = (step.abs().clamp(min=1) - (sources - centres).abs_()).clamp_(min=0).mul_(sources < real)
+    # An output pixel that no input reaches is padding.
+    return weights.div_(weights.sum(-1, keepdim=True).clamp_(min=1e-6))

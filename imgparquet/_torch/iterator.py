@@ -13,7 +13,7 @@ from imgparquet._read.plan import Plan
 from imgparquet._torch.delivery import Delivery
 from imgparquet._torch.ranks import EpochWatch
 from imgparquet._torch.sharing import Borrower, Tensors
-from imgparquet._torch.steps import Steps, Ticket, Turn, misused, tickets, uncollated
+from imgparquet._torch.tickets import BatchCall, Steps, Ticket, misused, tickets, uncollated
 from imgparquet._torch.trainers import AcceleratedPass, Sampler
 from imgparquet.errors import StorageError
 
@@ -147,8 +147,8 @@ class PassIterator:
         self._batches = self._workers.batches(current.plan, current.delivered, self)
 
 
-def turns(steps: Steps, options: dict[str, Any], sampler: Sampler) -> Iterator[Turn]:
-    """Yield a turn for each step of the next pass, which starts at the first turn that is taken."""
+def batch_calls(steps: Steps, options: dict[str, Any], sampler: Sampler) -> Iterator[BatchCall]:
+    """Yield a call for each step of the next pass, which starts at the first that is called."""
     running: PassIterator | None = None
     expected = 0
 
@@ -160,11 +160,11 @@ def turns(steps: Steps, options: dict[str, Any], sampler: Sampler) -> Iterator[T
             )
             running = PassIterator(sampler, workers, skipped=step)
         elif step != expected:
-            raise misused()  # something deals the turns to ranks again, which would lose rows
+            raise misused()  # something deals the calls to ranks again, which would lose rows
         batch, expected = next(running), step + 1
         return batch
 
     total = sampler.course.next_pass(whole=True).plan.schedule.steps
-    yield from (Turn(take, step) for step in (count() if total is None else range(total)))
+    yield from (BatchCall(take, step) for step in (count() if total is None else range(total)))
     if running is not None and expected == total:
         next(running, None)  # which finishes the pass

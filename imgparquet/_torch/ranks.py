@@ -29,9 +29,7 @@ class EpochWatch:
 
     def __init__(self, loader_name: str, current: Pass) -> None:
         self._pass, self._steps = current, current.plan.schedule.steps
-        self._store = distributed.PrefixStore(
-            f"{loader_name}/{current.jumps}", distributed.distributed_c10d._get_default_store()
-        )
+        self._store = distributed.PrefixStore(f"{loader_name}/{current.jumps}", _group_store())
         self._first_collective = _collectives_so_far()
         self._moment: str | None = None
 
@@ -74,6 +72,13 @@ class EpochWatch:
             for further in (2 ** delivered.bit_length(), "end")
         ]
         return any(store.check([sign]) for sign in signs)
+
+
+# These two are private in torch. tests/test_torch/test_private_apis.py fails if they change.
+
+
+def _group_store() -> "distributed.Store":
+    return distributed.distributed_c10d._get_default_store()
 
 
 def _collectives_so_far() -> int:

@@ -87,10 +87,10 @@ class Lender:
         packed = self._lent((total,), np.uint8, total + total // 4)  # the next batch's may be longer
         if not isinstance(packed, _Lent) or not packed.buffer:
             return _OnArrival(pickle.loads, pickle.dumps(column, 5))
-        spans = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
-        for part, span in zip(parts, spans, strict=True):
-            packed[span] = part.raw()
-        return _OnArrival(_unpack, rest, packed.buffer.lend(packed), spans)
+        regions = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+        for part, region in zip(parts, regions, strict=True):
+            packed[region] = part.raw()
+        return _OnArrival(_unpack, rest, packed.buffer.lend(packed), regions)
 
     def _lent(self, shape: tuple[int, ...], dtype: Any, room: int) -> np.ndarray:
         """Return an array in a free buffer, or in a new one with so much room, or else an ordinary one."""
@@ -176,9 +176,9 @@ def _borrow(
     return array
 
 
-def _unpack(rest: bytes, packed: np.ndarray | None, spans: list[slice]) -> Any:
+def _unpack(rest: bytes, packed: np.ndarray | None, regions: list[slice]) -> Any:
     # Unlike a view of `packed`, which would refer to its base, a memoryview keeps `packed` itself alive.
-    return None if packed is None else pickle.loads(rest, buffers=[packed.data[span] for span in spans])
+    return None if packed is None else pickle.loads(rest, buffers=[packed.data[region] for region in regions])
 
 
 def _give_back(memory: np.ndarray, pid: int) -> None:

@@ -1,7 +1,8 @@
 """What Lightning, Accelerate and Hugging Face's Trainer expect of a DataLoader.
 
 They offer no protocol for a loader that shuffles, shards and resumes by itself, so all that is known of
-their insides is kept here. tests/test_torch/test_trainers.py runs the real libraries.
+their insides is kept here. tests/test_torch/test_trainers.py trains with the real libraries, and
+test_private_apis.py beside it checks each assumption by itself.
 """
 
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from imgparquet._check import whole_number
 from imgparquet._read.plan import Plan
@@ -18,12 +19,12 @@ from imgparquet._read.reader import EndlessError
 from imgparquet._torch.course import Course
 from imgparquet._torch.delivery import Delivery
 from imgparquet._torch.ranks import name_for_ranks
-from imgparquet._torch.steps import Turn
+from imgparquet._torch.tickets import BatchCall
 from imgparquet.errors import ImgParquetWarning
 
 LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")
 # What Accelerate's `skip_first_batches` is told. Its DataLoader only passes on what the loader's own workers make.
-NO_WORKERS = {
+_NO_WORKERS = {
     "num_workers": 0,
     "multiprocessing_context": None,
     "persistent_workers": False,
@@ -51,10 +52,10 @@ class Sampler(DistributedSampler, BatchSampler):
     """
 
     def __init__(
-        self, course: Course, delivery: Delivery, turns: Callable[["Sampler"], Iterator[Turn]]
+        self, course: Course, delivery: Delivery, batch_calls: Callable[["Sampler"], Iterator[BatchCall]]
     ) -> None:
         self.course, self.delivery, self.name = course, delivery, name_for_ranks(delivery.plan)
-        self._turns, self.is_accelerated = turns, False
+        self._batch_calls, self.is_accelerated = batch_calls, False
 
     def set_epoch(self, epoch: int) -> None:
         self.course.follow_trainer(whole_number("epoch", epoch, 0))
@@ -62,8 +63,32 @@ class Sampler(DistributedSampler, BatchSampler):
     def __len__(self) -> int:
         return length_of(self.course.next_pass(whole=True).plan)
 
-    def __iter__(self) -> Iterator[Turn]:
-        return self._turns(self)
+    def __iter__(self) -> Iterator[BatchCall]:
+        return self._batch_calls(self)
+
+
+class AcceleratedLoader(DataLoader):
+    """The side of a loader that Accelerate sees."""
+
+    sampler: Sampler
+    _workers: Any  # those that are kept from pass to pass
+    use_stateful_dataloader = True  # so that Accelerate's `save_state` and `load_state` include this loader
+    _is_accelerate_prepared = True  # so that its `prepare` returns the loader, instead of sharding it again
+
+    def __getattribute__(self, name: str) -> Any:
+        """Accelerate calls no method of a loader that it prepares or copies, and only reads these."""
+        if name in _NO_WORKERS and called_by("accelerate"):
+            return _NO_WORKERS[name]
+        if name == "_is_accelerate_prepared" and called_by("accelerate"):
+            self._serve_accelerate()
+        return super().__getattribute__(name)
+
+    def _serve_accelerate(self) -> None:
+        self.sampler.is_accelerated, delivery = True, self.sampler.delivery
+        _warn_if_gather_would_fail(self.sampler.course)
+        if delivery.device is None and (device := _accelerator_device()):
+            delivery.move_to(device)
+            self.pin_memory, self._workers = False, None
 
 
 def warn_if_lightning_stops_early(course: Course) -> None:
@@ -80,7 +105,7 @@ def warn_if_lightning_stops_early(course: Course) -> None:
         warnings.warn(message, ImgParquetWarning, stacklevel=3)
 
 
-def warn_if_gather_would_fail(course: Course) -> None:
+def _warn_if_gather_would_fail(course: Course) -> None:
     """Accelerate's own loaders give all ranks equal batches, and the loops written for it count on that."""
     schedule = course.next_pass().plan.schedule
     is_uneven = schedule.uneven_ranks == "exact" and schedule.rows % schedule.world_size
@@ -93,7 +118,7 @@ def warn_if_gather_would_fail(course: Course) -> None:
         warnings.warn(message, ImgParquetWarning, stacklevel=3)
 
 
-def accelerator_device() -> Any:
+def _accelerator_device() -> Any:
     device = import_module("accelerate").PartialState().device
     return None if device.type == "cpu" else device
 

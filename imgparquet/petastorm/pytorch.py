@@ -32,7 +32,7 @@ def decimal_friendly_collate(batch: list) -> Any:
     return batch if isinstance(first, Decimal | str | bytes) else default_collate(batch)
 
 
-class _Loader:
+class _Batching:
     def __init__(self, reader: Any, batch_size: int, shuffling_queue_capacity: int) -> None:
         self.reader = reader
         self.batch_size = whole_number("batch_size", batch_size, 1)
@@ -52,7 +52,7 @@ class _Loader:
             yield {name: _for_torch(name, value) for name, value in zip(item._fields, item, strict=True)}
 
 
-class DataLoader(_Loader):
+class DataLoader(_Batching):
     """Yields `collate_fn(rows)`, where the rows are dicts. Each pass reads the reader again."""
 
     def __init__(
@@ -74,7 +74,7 @@ class DataLoader(_Loader):
         return map(self._collate, _groups(rows, self.batch_size))
 
 
-class BatchedDataLoader(_Loader):
+class BatchedDataLoader(_Batching):
     """Yields dicts of `transform_fn(array)`, tensors by default. It batches whole columns, which is faster."""
 
     def __init__(

@@ -11,9 +11,8 @@ from xxhash import xxh32_intdigest
 from imgparquet._check import one_of, whole_number
 from imgparquet._fs.folder import StorageOptions
 from imgparquet.errors import ImgParquetError, OptionError, UnsupportedError
-from imgparquet.petastorm._choosing import filtered, matching, shard
-from imgparquet.petastorm._opening import open_urls
-from imgparquet.petastorm._passes import batch_pass, row_pass
+from imgparquet.petastorm._tuples import batch_pass, row_pass
+from imgparquet.petastorm._views import filtered, matching, open_urls, shard
 from imgparquet.petastorm.predicates import PredicateBase
 from imgparquet.petastorm.transform import TransformSpec, transform_schema
 from imgparquet.petastorm.unischema import Unischema, UnischemaField

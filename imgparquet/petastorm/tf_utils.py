@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._read.exiting import until_exit
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.unischema import UnischemaField
 from imgparquet.errors import MissingExtraError, SchemaError
 
 try:
     import tensorflow as tf
+
+    from imgparquet.tensorflow import _until_exit
 except ImportError as error:
     raise MissingExtraError("This needs TensorFlow. Run: pip install 'imgparquet[tensorflow]'") from error
 
@@ -34,7 +35,7 @@ def make_petastorm_dataset(reader: Any) -> "tf.data.Dataset":
             yield row_type._make(map(_for_tensorflow, fields, row))
 
     signature = row_type._make(tf.TensorSpec(leading + field.shape, _dtype(field)) for field in fields)
-    return tf.data.Dataset.from_generator(lambda: until_exit(generate()), output_signature=signature)
+    return tf.data.Dataset.from_generator(lambda: _until_exit(generate()), output_signature=signature)
 
 
 def _dtype(field: UnischemaField) -> Any:

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import imgparquet as ip
-from imgparquet._read.io.fetch import RemoteFetcher
+from imgparquet._read.io.row_groups import RemoteFetcher
 
 
 def pixels(ids, side=8):

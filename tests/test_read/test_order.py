@@ -12,9 +12,8 @@ from support.numbered_datasets import ids_of, write_numbered, write_rows
 
 import imgparquet as ip
 from imgparquet import errors
-from imgparquet._read.dataset import view_of
-from imgparquet._read.plan import make_plan
-from imgparquet._read.stream import stream
+from imgparquet._read.dataset import plan_of
+from imgparquet._read.reader import stream
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*poorly mixed")
 
@@ -194,7 +193,7 @@ def test_an_epochs_rows_come_once_across_changes_of_world_size(
 def test_loader_workers_together_make_the_readers_batches(ds, workers, **options):
     options |= {"shuffle": True, "epochs": 3, "world_size": 3, "uneven_ranks": "pad"}
     expected = [ids_of([step]) for step in ds.reader(**options)]
-    plan = make_plan(view_of(ds), **options)
+    plan = plan_of(ds, **options)
     for worker in range(workers):
         assert [ids_of([step]) for step in stream(plan, first=worker, stride=workers)] == expected[
             worker::workers

@@ -16,9 +16,8 @@ from support.numbered_datasets import (
 )
 
 from imgparquet import errors
-from imgparquet._read.dataset import view_of
-from imgparquet._read.plan import make_plan
-from imgparquet._read.stream import stream
+from imgparquet._read.dataset import plan_of, view_of
+from imgparquet._read.reader import stream
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*poorly mixed")
 
@@ -104,7 +103,7 @@ def test_a_resume_fetches_only_what_is_left(local, s3, monkeypatch):
 
 def test_a_loader_worker_fetches_only_its_own_batches(s3, monkeypatch):
     plan, fetches = (
-        make_plan(view_of(open_place(s3)), batch_size=4, shuffle=True),
+        plan_of(open_place(s3), batch_size=4, shuffle=True),
         record_fetches(monkeypatch),
     )
     for batch in stream(plan, first=1, stride=3):

@@ -11,15 +11,19 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_128_hexdigest
 
-from imgparquet._read.io.fetch import map_file
-from imgparquet.errors import ImgParquetError, ImgParquetWarning
+from imgparquet._format.manifest import DataFile
+from imgparquet._fs.folder import Url, open_folder
+from imgparquet._read.io.layout import Range
+from imgparquet._read.io.row_groups import MakeFetcher, RemoteFetcher, RowGroups, Want, map_file
+from imgparquet._read.threads import Pool
+from imgparquet.errors import ImgParquetError, ImgParquetWarning, OptionError
 
 _CHECKSUM_BYTES = 8
 _OWN_NAME = re.compile(r"[0-9a-f]{32}\.(chunk|draft)")
@@ -97,6 +101,37 @@ class Cache:
                 if _remove(path):
                     used -= size
         return used
+
+
+class CachedFetcher(RemoteFetcher):
+    """Fetches whole column chunks, so that any later choice of rows finds them."""
+
+    is_mapped = True
+
+    def __init__(self, source: RowGroups, requests: Pool, *, cache: Cache) -> None:
+        super().__init__(source, requests)
+        self._cache = cache
+
+    def read(self, file: DataFile, start: int, end: int) -> Any:
+        key = f"{self._folder.url} {file.path} {file.checksum or self._snapshot.id} {start} {end}"
+        return self._cache.get(key, lambda: RemoteFetcher.read(self, file, start, end))
+
+    def _ranges(self, wants: list[Want]) -> list[Range]:
+        return sorted({want.chunk for want in wants})
+
+
+def open_cache(cache_dir: Url, limit: int) -> MakeFetcher:
+    """Return what makes a dataset fetch through the cache."""
+    path = open_folder(cache_dir).local_path() if isinstance(cache_dir, str | os.PathLike) else None
+    if path is None:
+        raise OptionError(f"cache_dir must be a folder on a local disk, not {cache_dir!r}.")
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        raise OptionError(
+            f"cache_dir {path!r} cannot be used: {error.strerror}. Choose another folder."
+        ) from None
+    return partial(CachedFetcher, cache=Cache(path, limit))
 
 
 def _sound_entry(stem: str) -> np.ndarray | None:

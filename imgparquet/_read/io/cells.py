@@ -13,9 +13,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.lib.stride_tricks import as_strided
 
+from imgparquet._schema.codecs import NdarrayCodec
 from imgparquet._schema.decoding import Column, decode_cell, stack
 from imgparquet._schema.dtypes import kind_of
+from imgparquet._schema.npy import header_of
 from imgparquet._schema.unischema import UnischemaField, fixed_cell
+from imgparquet._schema.values import shape_fits
 
 NULL = -1  # the size of a cell that is None
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
@@ -59,8 +62,8 @@ class Cells:
     def nbytes(self) -> int:
         return int(self._sizes.sum())
 
-    def select(self, slots: np.ndarray) -> "Cells":
-        return Cells(self._field, self._buffers, self._addresses[slots], self._sizes[slots])
+    def select(self, indices: np.ndarray) -> "Cells":
+        return Cells(self._field, self._buffers, self._addresses[indices], self._sizes[indices])
 
     def detached(self) -> "Cells":
         """Return a copy that holds these cells' bytes and no others."""
@@ -71,22 +74,31 @@ class Cells:
             data = np.frombuffer(b"".join(cell or b"" for cell in self.stored(slice(None))), np.uint8)
         return Cells.inside(self._field, data, np.cumsum(sizes) - sizes, self._sizes)
 
-    def stored(self, slots: np.ndarray | slice) -> list[memoryview | None]:
+    def stored(self, indices: np.ndarray | slice) -> list[memoryview | None]:
         """Return undecoded cells, which are valid only as long as this object lives."""
         memory = self._memory.data
-        places = zip(self._offsets[slots].tolist(), self._sizes[slots].tolist(), strict=True)
+        places = zip(self._offsets[indices].tolist(), self._sizes[indices].tolist(), strict=True)
         return [None if size == NULL else memory[start : start + size] for start, size in places]
 
-    def take(self, slots: np.ndarray, allocate: Allocate | None = None) -> Column:
-        if self._gather and (gathered := self._gather(slots, allocate)) is not None:
+    def take(self, indices: np.ndarray, allocate: Allocate | None = None) -> Column:
+        if self._gather and (gathered := self._gather(indices, allocate)) is not None:
             return gathered
-        field = self._field
-        values: list[Any] = [
-            None if cell is None else decode_cell(field, cell) for cell in self.stored(slots)
-        ]
-        if allocate and is_stackable(field, values):
-            return np.stack(values, out=allocate((len(values), *values[0].shape), values[0].dtype))
-        return stack(field, values)
+        field, cells = self._field, self.stored(indices)
+        if not (allocate and is_stackable(field, cells)):
+            return stack(field, [None if cell is None else decode_cell(field, cell) for cell in cells])
+        column = allocate((len(cells), *field.shape), np.dtype(field.numpy_dtype))  # type: ignore[arg-type]
+        for number, cell in enumerate(cells):
+            column[number] = decode_cell(field, cell)  # type: ignore[arg-type]
+        return column
+
+    def in_place(self, indices: np.ndarray) -> list[np.ndarray | None]:
+        """Return read-only arrays on the cells' own bytes, valid as long as this object lives.
+
+        There is None for a cell that has to be decoded, or that is so small that `take` is quicker.
+        """
+        if type(self._field.codec) is not NdarrayCodec or self._sizes[indices].max() < _LARGE_CELL:
+            return [None] * len(indices)
+        return [_array_on(self._field, cell) if cell else None for cell in self.stored(indices)]
 
     @cached_property
     def _memory(self) -> np.ndarray:
@@ -127,10 +139,10 @@ class _Gather:
         self._headers = records(memory, 0, len(header))
         self._values = records(memory, len(header), size) if size < _LARGE_CELL else memory[len(header) :]
 
-    def __call__(self, slots: np.ndarray, allocate: Allocate | None) -> np.ndarray | None:
-        if self._fits is not None and not self._fits[slots].all():
+    def __call__(self, indices: np.ndarray, allocate: Allocate | None) -> np.ndarray | None:
+        if self._fits is not None and not self._fits[indices].all():
             return None
-        offsets, size = self._offsets[slots], self._size
+        offsets, size = self._offsets[indices], self._size
         if size < _LARGE_CELL:
             if not self._have_header(offsets):
                 return None
@@ -144,6 +156,18 @@ class _Gather:
     def _have_header(self, offsets: np.ndarray) -> bool:
         """Equal lengths can hide a transposed shape or another type."""
         return self._headers[offsets].tobytes() == self._header * len(offsets)
+
+
+def _array_on(field: UnischemaField, cell: memoryview) -> np.ndarray | None:
+    try:
+        shape, fortran_order, dtype, length = header_of(cell)
+    except Exception:  # NumPy's parser fails in many ways, and `take` explains them
+        return None
+    is_whole = len(cell) - length == prod(shape) * dtype.itemsize
+    if not is_whole or fortran_order or dtype != field.numpy_dtype or not shape_fits(shape, field.shape):
+        return None
+    array = np.ndarray(shape, dtype, cell, length)
+    return array if array.flags.aligned else None
 
 
 def is_stackable(field: UnischemaField, values: Sequence[Any]) -> bool:

@@ -1,14 +1,15 @@
 """Columns in memory, between the file and the batch. Images stay encoded until a batch takes them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from imgparquet._read.io.cells import NULL, Allocate, Cells
-from imgparquet._read.io.text import padded, unpadded
+from imgparquet._read.io.cells import NULL, Allocate, Cells, records
+from imgparquet._read.io.row_groups import RowGroups
 from imgparquet._read.order.tape import bounds_of
 from imgparquet._schema.decoding import (
     Column,
@@ -19,9 +20,16 @@ from imgparquet._schema.decoding import (
 )
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.unischema import UnischemaField, is_scalar
+from imgparquet.errors import DamagedDatasetError
 
 _OBJECT_BYTES = 100  # about what a short string takes
 _MAX_ARRAY_BYTES = 2**30  # Arrow's offsets overflow at twice this
+_MAX_TEXT_WIDTH = 256
+
+Batch = dict[str, Column]
+Row = dict[str, Any]
+# Says where a column of that name should go.
+Places = Callable[[str], Allocate | None]
 
 
 class Scalars:
@@ -48,7 +56,7 @@ class Scalars:
 
     @cached_property
     def values(self) -> np.ndarray:
-        return unpadded(self._values)
+        return _unpadded(self._values)
 
     @property
     def nbytes(self) -> int:
@@ -57,12 +65,12 @@ class Scalars:
     def null_mask(self) -> np.ndarray:
         return np.zeros(len(self._values), bool) if self.nulls is None else self.nulls
 
-    def select(self, slots: np.ndarray) -> "Scalars":
-        return Scalars(self._values.take(slots), None if self.nulls is None else self.nulls[slots])
+    def select(self, indices: np.ndarray) -> "Scalars":
+        return Scalars(self._values.take(indices), None if self.nulls is None else self.nulls[indices])
 
-    def take(self, slots: np.ndarray, allocate: Allocate | None = None) -> Column:
-        values = unpadded(self._values.take(slots))
-        if self.nulls is None or not (nulls := self.nulls[slots]).any():
+    def take(self, indices: np.ndarray, allocate: Allocate | None = None) -> Column:
+        values = _unpadded(self._values.take(indices))
+        if self.nulls is None or not (nulls := self.nulls[indices]).any():
             return values
         return [None if is_null else value for value, is_null in zip(values, nulls.tolist(), strict=True)]
 
@@ -86,28 +94,85 @@ class Nested:
     def nbytes(self) -> int:
         return sum(chunk.nbytes for chunk in self._chunks)
 
-    def select(self, slots: np.ndarray) -> "Nested":
-        return Nested(self._field, self._pick(slots))
+    def select(self, indices: np.ndarray) -> "Nested":
+        return Nested(self._field, self._pick(indices))
 
-    def stored(self, slots: np.ndarray) -> list[Any]:
-        return [value for cells in self._pick(slots) for value in cells.to_pylist()]
+    def stored(self, indices: np.ndarray) -> list[Any]:
+        return [value for cells in self._pick(indices) for value in cells.to_pylist()]
 
-    def take(self, slots: np.ndarray, allocate: Allocate | None = None) -> Column:
-        cells = self._pick(slots)
+    def take(self, indices: np.ndarray, allocate: Allocate | None = None) -> Column:
+        cells = self._pick(indices)
         if _have_one_type(cells):
             return decode_column(self._field, cells[0] if len(cells) == 1 else pa.concat_arrays(cells))
         return stack(self._field, [decode_column(self._field, cell)[0] for cell in cells])
 
-    def _pick(self, slots: np.ndarray) -> list[pa.Array]:
+    def _pick(self, indices: np.ndarray) -> list[pa.Array]:
         if len(self._chunks) == 1:
-            indices = pa.py_buffer(slots.astype(np.int64))
-            return [self._chunks[0].take(pa.Array.from_buffers(pa.int64(), len(slots), [None, indices]))]
-        chunks = np.searchsorted(self._bounds, slots, side="right") - 1
-        places = zip(chunks.tolist(), (slots - self._bounds[chunks]).tolist(), strict=True)
+            buffer = pa.py_buffer(indices.astype(np.int64))
+            return [self._chunks[0].take(pa.Array.from_buffers(pa.int64(), len(indices), [None, buffer]))]
+        chunks = np.searchsorted(self._bounds, indices, side="right") - 1
+        places = zip(chunks.tolist(), (indices - self._bounds[chunks]).tolist(), strict=True)
         return [self._chunks[chunk].slice(row, 1) for chunk, row in places]
 
 
 Stored = Cells | Scalars | Nested
+
+
+def anywhere(name: str) -> None:
+    return None
+
+
+class Loaded:
+    """Rows that have been fetched, from which batches are decoded. An *index* counts through these rows."""
+
+    def __init__(self, origins: list[tuple[RowGroups, np.ndarray]], columns: dict[str, Stored]) -> None:
+        self._origins, self.columns = origins, columns
+        self.rows = end_to_end([rows for _, rows in origins])
+
+    @classmethod
+    def joined(cls, parts: Sequence["Loaded"]) -> "Loaded":
+        columns = {name: join_stored([part.columns[name] for part in parts]) for name in parts[0].columns}
+        return cls([origin for part in parts for origin in part._origins], columns)
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        return end_to_end([source.snapshot.row_ids(rows) for source, rows in self._origins])
+
+    def name_row(self, index: int) -> str:
+        return self._source_of(index).name_row(int(self.rows[index]))
+
+    def take(
+        self, indices: np.ndarray, places: Places = anywhere, names: Iterable[str] | None = None
+    ) -> Batch:
+        """Decode these rows: all columns, or those named."""
+        names = self.columns if names is None else names
+        try:
+            return {name: self.columns[name].take(indices, places(name)) for name in names}
+        except DamagedDatasetError as error:
+            if len(indices) == 1:
+                raise self._source_of(indices[0]).damaged_row(int(self.rows[indices[0]]), error) from error
+            # Find the row, to name it.
+            for index in indices.reshape(-1, 1):
+                self.take(index, names=names)
+            raise
+
+    def _source_of(self, index: int) -> RowGroups:
+        ends = np.cumsum([len(rows) for _, rows in self._origins])
+        return self._origins[ends.searchsorted(index, side="right")][0]
+
+
+def end_to_end(arrays: list[np.ndarray]) -> np.ndarray:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def equal_neighbours(values: np.ndarray) -> list[slice]:
+    """Cut wherever a value differs from the one before."""
+    edges = (np.flatnonzero(values[1:] != values[:-1]) + 1).tolist()
+    return [slice(*pair) for pair in pairwise([0, *edges, len(values)])] if len(values) else []
+
+
+def rows_of(batch: Batch) -> list[Row]:
+    return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
 
 
 def join_stored(parts: Sequence[Any]) -> Stored:
@@ -132,7 +197,7 @@ def _scalar_dtype(field: UnischemaField) -> np.dtype:
 
 
 def _scalars(field: UnischemaField, chunk: pa.Array) -> Scalars:
-    if field.numpy_dtype is np.str_ and (text := padded(chunk)) is not None:
+    if field.numpy_dtype is np.str_ and (text := _padded(chunk)) is not None:
         return Scalars(text)
     if not chunk.null_count:
         return Scalars(np.asarray(decode_column(field, chunk)))
@@ -141,6 +206,36 @@ def _scalars(field: UnischemaField, chunk: pa.Array) -> Scalars:
     if not nulls.all():
         values[~nulls] = decode_column(field, chunk.drop_null())
     return Scalars(values, nulls)
+
+
+def _padded(strings: pa.Array) -> np.ndarray | None:
+    """Return short text as an array of dtype "S", or None if that would waste memory or lose a trailing NUL.
+
+    Python strings for a whole window would take longer than gathering small images does, and more memory.
+    """
+    if strings.type != pa.string() or strings.null_count:
+        return None
+    bounds, data = binary_parts(strings)
+    data, sizes = data[bounds[0] : bounds[-1]], np.diff(bounds)
+    width = int(sizes.max())
+    if not 0 < width <= _MAX_TEXT_WIDTH or not data.all():
+        return None
+    if data.max() > 127:
+        strings.validate(full=True)
+    if len(data) == width * len(sizes):
+        return data.view(f"S{width}")
+    cells = records(np.append(data, np.zeros(width, np.uint8)), 0, width)[bounds[:-1] - bounds[0]]
+    cells.view(np.uint8).reshape(-1, width)[np.arange(width) >= sizes[:, np.newaxis]] = 0
+    return cells.view(f"S{width}")
+
+
+def _unpadded(values: np.ndarray) -> np.ndarray:
+    """Return padded text as an object array of strings, and any other values as they are."""
+    if values.dtype.kind != "S":
+        return values
+    if values.tobytes().isascii():
+        return values.view(np.uint8).astype(np.uint32).view(f"U{values.itemsize}").astype(object)
+    return np.fromiter(map(bytes.decode, values.tolist()), object, len(values))
 
 
 def _cells(field: UnischemaField, chunk: pa.Array) -> Cells:

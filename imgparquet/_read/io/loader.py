@@ -1,20 +1,17 @@
-"""From row numbers to a Table: by direct access where a chunk allows it, else through Parquet."""
+"""Loading rows: by direct access where a column chunk allows it, else through Parquet."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Literal
+from typing import Self
 
 import numpy as np
-import pyarrow as pa
 
 from imgparquet._format.manifest import DataFile
 from imgparquet._read.io.cells import Cells
-from imgparquet._read.io.columns import Scalars, Stored, from_arrow, join_stored
-from imgparquet._read.io.fetch import CachedFetcher, Extents, LocalFetcher, RemoteFetcher, Want
+from imgparquet._read.io.columns import Loaded, Scalars, Stored, equal_neighbours, from_arrow, join_stored
 from imgparquet._read.io.layout import LENGTH_BYTES, Layout
-from imgparquet._read.io.store import Store
-from imgparquet._read.io.table import Table, runs_of
-from imgparquet._read.workers import Pool, close_pools
+from imgparquet._read.io.row_groups import Extents, Fetcher, RowGroups, Want
+from imgparquet._read.threads import Pool, close_pools
 from imgparquet._schema.unischema import UnischemaField, is_scalar
 
 _CONCURRENT_ROW_GROUPS = 16
@@ -22,160 +19,155 @@ _CONCURRENT_REQUESTS = 32
 _WORTH_A_MAPPING = 2**16  # bytes; a process has only so many mappings
 _WORTH_KEEPING = 0.75  # of a buffer; if less of it is wanted, that part is copied out
 _FOOTER_GROWTH = 10  # once parsed
-
-Fetcher = LocalFetcher | RemoteFetcher
+_BYTES_PER_MAPPED_CELL = 16  # its address and size
 
 
 class Loader:
-    """`keep` says what the store remembers for the next call: the "mappings" of a local dataset, and its
-    scalars; or all "chunks", also those that were fetched or decompressed, which suits random access.
+    """Fetches just what is asked for, and remembers only footers.
 
     `threads` decompress local files. Remote ones always get threads, since those mostly wait.
     """
 
     def __init__(
-        self,
-        store: Store,
-        columns: Sequence[str],
-        *,
-        threads: int = 0,
-        verify: bool = False,
-        keep: Literal["nothing", "mappings", "chunks"] = "nothing",
+        self, source: RowGroups, columns: Sequence[str], *, threads: int = 0, verify: bool = False
     ) -> None:
-        self._store, self._verify, self._keep = store, verify, "nothing" if verify else keep
-        self._fields = [store.schema.fields[name] for name in columns]
-        self._is_local = store.folder.local_path() is not None
-        self._row_groups = Pool(threads if self._is_local else _CONCURRENT_ROW_GROUPS)
+        self._source, self._verify = source, verify
+        self._fields = [source.schema.fields[name] for name in columns]
+        self._reading = Pool(threads if source.is_local else _CONCURRENT_ROW_GROUPS)
         self._requests = Pool(_CONCURRENT_REQUESTS)
-        self.pools = (self._row_groups, self._requests)
+        self.pools = (self._reading, self._requests)
 
-    def __enter__(self) -> "Loader":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         close_pools(*self.pools)
 
-    def load(self, rows: np.ndarray) -> Table:
+    def load(self, rows: np.ndarray) -> Loaded:
         """Fetch one or more rows. Those of one row group should be neighbours."""
-        groups = self._store.groups_of(rows)
-        runs = [(int(groups[run.start]), rows[run]) for run in runs_of(groups)]
-        # A fetcher of its own lets the mappings that are not kept end with the table.
-        fetcher = self._fetcher()
-        if not self._is_local and len(runs) > 1:
-            self.layouts([group for group, _ in runs])
+        source, groups = self._source, self._source.groups_of(rows)
+        wanted = [(int(groups[part.start]), rows[part]) for part in equal_neighbours(groups)]
+        # A fetcher of its own lets the mappings that are not kept end with the rows.
+        fetcher = source.fetcher(self._requests)
+        if not source.is_local and len(wanted) > 1:
+            self.layouts([group for group, _ in wanted])
         # Mapping is all Python, which threads would only slow down.
-        in_turn = self._is_local and (len(runs) == 1 or self._is_direct(fetcher, runs[0][0]))
-        parts = self._row_groups.map(lambda run: self._load_run(fetcher, *run), runs, in_turn=in_turn)
+        here = source.is_local and (len(wanted) == 1 or self._is_direct(fetcher, wanted[0][0]))
+        parts = self._reading.map(lambda one: self._load_group(fetcher, *one), wanted, here=here)
         columns = {field.name: join_stored([part[field.name] for part in parts]) for field in self._fields}
-        return Table(self._store, rows, columns)
-
-    def load_scattered(self, rows: np.ndarray) -> tuple[Table, np.ndarray]:
-        """Fetch rows in any order, and return their slots too."""
-        distinct, slots = np.unique(rows, return_inverse=True)
-        return self.load(distinct), slots
+        return Loaded([(source, rows)], columns)
 
     def layouts(self, groups: Sequence[int]) -> dict[str, Layout]:
         """Return the layout of these row groups' files, by path."""
-        files = {file.path: file for file, _ in map(self._store.locate, groups)}
-        read = partial(self._layout, self._fetcher())
-        layouts = self._requests.map(read, list(files.values()), in_turn=self._is_local)
+        files = {file.path: file for file, _ in map(self._source.locate, groups)}
+        read = partial(self._layout, self._source.fetcher(self._requests))
+        layouts = self._requests.map(read, list(files.values()), here=self._source.is_local)
         return dict(zip(files, layouts, strict=True))
 
-    def _fetcher(self) -> Fetcher:
-        store = self._store
-        if self._is_local:
-            return LocalFetcher(store.folder)
-        if store.cache:
-            return CachedFetcher(store.folder, self._requests, store.cache, store.snapshot.id)
-        return RemoteFetcher(store.folder, self._requests)
-
     def _is_direct(self, fetcher: Fetcher, group: int) -> bool:
-        file, number = self._store.locate(group)
+        file, number = self._source.locate(group)
         if self._verify or not (arrays := [field for field in self._fields if not is_scalar(field)]):
             return not self._verify
         layout = self._layout(fetcher, file)
-        with self._store.reading(file):
+        with self._source.reading(file):
             return all(field.name in layout.leaves and layout.cells(number, field) for field in arrays)
 
     def _layout(self, fetcher: Fetcher, file: DataFile) -> Layout:
-        layout = self._store.recent.get(file.path)
+        layout = self._source.recent.get(file.path)
         if layout is None:
-            with self._store.reading(file):
-                layout = Layout(file, partial(fetcher.read, file), self._store.snapshot)
-            self._store.recent.put(file.path, layout, layout.metadata.serialized_size * _FOOTER_GROWTH)
+            with self._source.reading(file):
+                layout = Layout(file, partial(fetcher.read, file), self._source.snapshot)
+            self._source.recent.put(file.path, layout, layout.metadata.serialized_size * _FOOTER_GROWTH)
         return layout
 
-    def _load_run(self, fetcher: Fetcher, group: int, rows: np.ndarray) -> dict[str, Stored]:
-        file, _ = self._store.locate(group)
-        inside = rows - self._store.bounds[group]
-        loaded: dict[str, Stored] = {}
-        stamp = None
-        if self._keep != "nothing" and isinstance(fetcher, LocalFetcher):
-            with self._store.reading(file):
-                stamp = fetcher.stamp(file)
-        for field in self._fields:
-            if field.name in file.partition:
-                loaded[field.name] = Scalars.repeated(field, file.partition[field.name], len(rows))
-            elif self._keep != "nothing" and (chunk := self._store.recent.get((group, field.name, stamp))):
-                loaded[field.name] = chunk.select(inside)
-        if unread := [field for field in self._fields if field.name not in loaded]:
-            layout = self._layout(fetcher, file)
-            with self._store.reading(file):
-                loaded |= self._read(fetcher, layout, group, stamp, unread, inside)
-        return loaded
+    def _load_group(self, fetcher: Fetcher, group: int, rows: np.ndarray) -> dict[str, Stored]:
+        file, _ = self._source.locate(group)
+        columns: dict[str, Stored] = {
+            field.name: Scalars.repeated(field, file.partition[field.name], len(rows))
+            for field in self._fields
+            if field.name in file.partition
+        }
+        if fields := [field for field in self._fields if field.name not in columns]:
+            with self._source.reading(file):
+                columns |= self._load_chunks(fetcher, file, group, fields, rows - self._source.bounds[group])
+        return columns
+
+    def _load_chunks(
+        self, fetcher: Fetcher, file: DataFile, group: int, fields: list[UnischemaField], inside: np.ndarray
+    ) -> dict[str, Stored]:
+        direct, decompressed = self._read(fetcher, group, fields, inside)
+        return direct | {name: _part_of(chunk, inside) for name, chunk in decompressed.items()}
 
     def _read(
-        self,
-        fetcher: Fetcher,
-        layout: Layout,
-        group: int,
-        stamp: Hashable,
-        fields: list[UnischemaField],
-        inside: np.ndarray,
-    ) -> dict[str, Stored]:
-        file, number = self._store.locate(group)
-        keeps_mapping = self._keep != "nothing" and self._is_local
-        wanted = slice(None) if keeps_mapping else inside
-        direct, wants = {}, []
+        self, fetcher: Fetcher, group: int, fields: list[UnischemaField], inside: np.ndarray | None
+    ) -> tuple[dict[str, Stored], dict[str, Stored]]:
+        """Return the columns that have direct access, and the whole chunks of the others.
+
+        Of the former it takes the rows `inside` the row group, or else all.
+        """
+        file, number = self._source.locate(group)
+        layout, located, wants = self._layout(fetcher, file), {}, []
         for field in fields:
             if field.name not in layout.leaves:
                 raise ValueError(f"it has no column {field.name!r}")
             cells = None if self._verify else layout.cells(number, field)
             if cells:
-                cells = direct[field.name] = (cells[0][wanted], cells[1][wanted])
+                cells = located[field.name] = (
+                    cells if inside is None else (cells[0][inside], cells[1][inside])
+                )
             wants += [Want(chunk, cells) for chunk in layout.chunks(number, field.name)]
         extents = fetcher.fetch(file, wants)
 
-        loaded: dict[str, Stored] = {}
+        direct: dict[str, Stored] = {}
+        least = _WORTH_A_MAPPING if fetcher.is_mapped else sum(map(len, extents.buffers)) * _WORTH_KEEPING
         for field in fields:
-            if field.name in direct and (found := _direct_cells(field, extents, *direct[field.name])):
-                if keeps_mapping:
-                    self._store.recent.put((group, field.name, stamp), found, 16 * file.row_groups[number])
-                    found = found.select(inside)
-                fetched = sum(map(len, extents.buffers))
-                least = _WORTH_A_MAPPING if fetcher.is_mapped else fetched * _WORTH_KEEPING
-                loaded[field.name] = found.detached() if found.nbytes < least and not keeps_mapping else found
-        general = [field for field in fields if field.name not in loaded]
-        if general:
-            columns = layout.read(
-                self._source(file, extents), number, [f.name for f in general], self._verify
-            )
-        for field in general:
-            chunk = from_arrow(field, columns[field.name])
-            if self._keep == "chunks" or (keeps_mapping and is_scalar(field)):
-                self._store.recent.put((group, field.name, stamp), chunk, chunk.nbytes)
-            part = chunk.select(inside)
-            if isinstance(part, Cells) and part.nbytes < chunk.nbytes * _WORTH_KEEPING:
-                part = part.detached()
-            loaded[field.name] = part
-        return loaded
+            if field.name in located and (found := _direct_cells(field, extents, *located[field.name])):
+                direct[field.name] = (
+                    found.detached() if inside is not None and found.nbytes < least else found
+                )
+        if not (others := {field.name: field for field in fields if field.name not in direct}):
+            return direct, {}
+        chunks = layout.read(fetcher.for_arrow(file, extents), number, list(others), self._verify)
+        return direct, {name: from_arrow(field, chunks[name]) for name, field in others.items()}
 
-    def _source(self, file: DataFile, extents: Extents) -> pa.NativeFile:
-        if self._is_local:
-            return pa.BufferReader(extents.buffers[0])
-        from imgparquet._read.io.sparse_file import SparseFile
 
-        return pa.PythonFile(SparseFile(self._store.folder, file, extents), "r")
+class KeepingLoader(Loader):
+    """Leaves whole chunks with the source for the next loader: those of scalars, and those that are mapped.
+
+    With `keeps_decompressed` it leaves all that came through Parquet too, which suits random access.
+    """
+
+    def __init__(
+        self, source: RowGroups, columns: Sequence[str], *, threads: int = 0, keeps_decompressed: bool = False
+    ) -> None:
+        super().__init__(source, columns, threads=threads)
+        self._keeps_decompressed = keeps_decompressed
+
+    def _load_chunks(
+        self, fetcher: Fetcher, file: DataFile, group: int, fields: list[UnischemaField], inside: np.ndarray
+    ) -> dict[str, Stored]:
+        source, recent, stamp = self._source, self._source.recent, fetcher.stamp(file)
+        kept = {field.name: recent.get((group, field.name, stamp)) for field in fields}
+        columns = {name: chunk.select(inside) for name, chunk in kept.items() if chunk}
+        if not (unread := [field for field in fields if field.name not in columns]):
+            return columns
+        direct, decompressed = self._read(fetcher, group, unread, None if source.is_local else inside)
+        for name, cells in direct.items():
+            if source.is_local:
+                recent.put((group, name, stamp), cells, _BYTES_PER_MAPPED_CELL * int(source.counts[group]))
+            columns[name] = cells.select(inside) if source.is_local else cells
+        for name, chunk in decompressed.items():
+            if self._keeps_decompressed or isinstance(chunk, Scalars):
+                recent.put((group, name, stamp), chunk, chunk.nbytes)
+            columns[name] = _part_of(chunk, inside)
+        return columns
+
+
+def _part_of(chunk: Stored, inside: np.ndarray) -> Stored:
+    part = chunk.select(inside)
+    return (
+        part.detached() if isinstance(part, Cells) and part.nbytes < chunk.nbytes * _WORTH_KEEPING else part
+    )
 
 
 def _direct_cells(
@@ -195,8 +187,8 @@ def _direct_cells(
     indices = firsts.searchsorted(starts, side="right") - 1
     parts = [
         Cells.inside(
-            field, extents.buffers[indices[run.start]], starts[run] - firsts[indices[run]], sizes[run]
+            field, extents.buffers[indices[part.start]], starts[part] - firsts[indices[part]], sizes[part]
         )
-        for run in runs_of(indices)
+        for part in equal_neighbours(indices)
     ]
     return Cells.joined(parts).select(np.argsort(order))

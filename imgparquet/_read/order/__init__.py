@@ -1,0 +1,35 @@
+"""Which rows a reader delivers, and when. Nothing here does I/O; docs/order.md specifies the results.
+
+A *row* is numbered through its snapshot, and a *position* through a view. A *step* is what one call of
+`next` delivers: a batch, or a single row. A *window* is the rows that are fetched and shuffled together.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+
+class Draw(NamedTuple):
+    """The rows that a window takes from one source. Those of one row group are neighbours."""
+
+    source: int  # an index into the plan's `sources`
+    rows: np.ndarray
+    repeats: np.ndarray  # how often the epoch has had each row before
+
+
+class Window(NamedTuple):
+    epoch: int
+    size: int  # in rows
+    # Where steps start and end, counted from the window's first row. A step can begin in an earlier window
+    # and end in a later one, so the first edge may be negative, and the last may lie beyond `size`.
+    edges: Iterator[int]
+    # Returns the draws, and the order of delivery as indices into their rows laid end to end.
+    # It takes time in proportion to the rows, so it is left to the thread that loads them.
+    draw: Callable[[], tuple[list[Draw], np.ndarray]]
+    is_partial_shuffle: bool  # shuffled, but from only some of the view's rows
+
+
+class Order(Protocol):
+    def windows(self, first: int, stride: int) -> Iterator[Window]:
+        """Yield the rows of a rank's steps `first`, `first + stride`, …, and no empty window."""

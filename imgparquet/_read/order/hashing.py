@@ -26,8 +26,8 @@ class Visits(NamedTuple):
 
     seed: int
     epoch: int
-    rows: np.ndarray  # numbers in the snapshot
-    repeats: np.ndarray  # 0 the first time that a view lists a row
+    ids: np.ndarray
+    repeats: np.ndarray  # 0 the first time that an epoch has a row
 
 
 def key_of(use: Use, *parts: int) -> int:
@@ -61,15 +61,15 @@ def shuffled(key: int, labels: np.ndarray, first: int | None = None) -> np.ndarr
     """
     # A label rides in its hash's low bits: sorting values is several times faster than argsort.
     low = np.uint64(2 ** int(labels[-1]).bit_length() - 1)
-    tickets = hashed(key, np.arange(len(labels), dtype=np.uint64))
-    tickets &= ~low
-    tickets |= labels
+    tagged = hashed(key, np.arange(len(labels), dtype=np.uint64))
+    tagged &= ~low
+    tagged |= labels
     if first is None:
-        tickets.sort()
+        tagged.sort()
     else:
-        tickets.partition(first)
-    tickets &= low
-    return tickets[:first].view(np.int64)
+        tagged.partition(first)
+    tagged &= low
+    return tagged[:first].view(np.int64)
 
 
 def permutation(key: int, size: int) -> np.ndarray:

@@ -1,16 +1,15 @@
-"""Which rows a rank reads in an epoch, and in what order. No I/O; docs/order.md specifies it."""
+"""The plain order: row groups are laid end to end as a tape, which is cut for ranks and into windows."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from imgparquet._read.order import Draw, Window
 from imgparquet._read.order.hashing import Use, key_of, permutation, shuffled
-
-# The epoch so far, as (world size, rows consumed per rank).
-History = tuple[tuple[int, int], ...]
+from imgparquet._read.order.schedule import Epoch, History, Schedule, slice_of
 
 
 @dataclass(frozen=True)
@@ -20,8 +19,19 @@ class Shuffle:
     window: int  # rows
 
 
-class Window(NamedTuple):
-    """Spans that are riffled together. A span is rows `start:stop` of a row group's permutation."""
+class ViewRows(Protocol):
+    """What the order needs to know of a view. `views.Rows` explains it."""
+
+    counts: np.ndarray
+    is_in_storage_order: bool
+
+    def sorted_positions(self, positions: np.ndarray) -> np.ndarray: ...
+    def at_sorted(self, positions: np.ndarray) -> np.ndarray: ...
+    def repeats(self, positions: np.ndarray) -> np.ndarray: ...
+
+
+class Spans(NamedTuple):
+    """A window's part of the tape. A span is rows `start:stop` of a row group's permutation."""
 
     spans: np.ndarray  # (n, 3): row group, start, stop
     tape_start: int
@@ -29,21 +39,48 @@ class Window(NamedTuple):
 
 
 def bounds_of(counts: np.ndarray) -> np.ndarray:
-    """Return where each of some consecutive runs starts, and where the last one ends."""
+    """Return where each of some consecutive parts starts, and where the last one ends."""
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
-def slice_of(rows: int, rank: int, world_size: int) -> range:
-    """Return a rank's part of a tape. The first `rows % world_size` ranks have one row more."""
-    each, extra = divmod(rows, world_size)
-    start = rank * each + min(rank, extra)
-    return range(start, start + each + (rank < extra))
+@dataclass(frozen=True)
+class TapeOrder:
+    """The order in which every row of one view comes once in an epoch."""
 
+    rows: ViewRows
+    shuffle: Shuffle
+    schedule: Schedule
 
-def rows_left(rows: int, history: History) -> int:
-    for world_size, consumed in history:
-        rows -= min(rows, world_size * consumed)
-    return rows
+    def windows(self, first: int, stride: int) -> Iterator[Window]:
+        rank, world_size = self.schedule.rank, self.schedule.world_size
+        for epoch in self.schedule.epochs_left(first, stride):
+            tape, start = Tape(self.rows.counts, self.shuffle, epoch.number, epoch.history), 0
+            for spans in tape.windows(rank, world_size):
+                yield from self._window(tape, spans, epoch, start)
+                start += spans.rows
+            if start < epoch.stop:
+                yield from self._window(tape, tape.padding(rank, world_size), epoch, start)
+
+    def _window(self, tape: "Tape", spans: Spans, epoch: Epoch, start: int) -> Iterator[Window]:
+        """Yield the stream's own of these rows, if it has any. The rank has `start` rows before them."""
+        stop = start + spans.rows
+        size = epoch.own_before(stop) - epoch.own_before(start)
+
+        def draw() -> tuple[list[Draw], np.ndarray]:
+            positions, delivery = tape.positions(spans), tape.delivery(spans)
+            if size < spans.rows:
+                delivery = delivery[epoch.own_mask(start, stop)]
+                needed = np.zeros(spans.rows, bool)
+                needed[delivery] = True
+                positions, delivery = positions[needed], (np.cumsum(needed) - 1)[delivery]
+            if not (self.shuffle.enabled or self.rows.is_in_storage_order):
+                positions, indices = np.unique(self.rows.sorted_positions(positions), return_inverse=True)
+                delivery = indices[delivery]
+            return [Draw(0, self.rows.at_sorted(positions), self.rows.repeats(positions))], delivery
+
+        if size:
+            is_partial = self.shuffle.enabled and spans.rows < self.schedule.rows
+            yield Window(epoch.number, size, epoch.edges(start, stop), draw, is_partial)
 
 
 class Tape:
@@ -61,7 +98,7 @@ class Tape:
             self._lay(np.concatenate([self._spans[:0], *self._unconsumed(world_size, consumed)]))
             self._stage += 1
 
-    def windows(self, rank: int, world_size: int) -> Iterator[Window]:
+    def windows(self, rank: int, world_size: int) -> Iterator[Spans]:
         """Cut a rank's slice, between spans, into the fewest windows of about equal size."""
         own = slice_of(self.rows, rank, world_size)
         if not own:
@@ -72,15 +109,15 @@ class Tape:
         numbers = bounds[:-1] // -(-len(own) // count)
         edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(spans)]
         for first, last in pairwise(edges):
-            yield Window(spans[first:last], own.start + int(bounds[first]), int(bounds[last] - bounds[first]))
+            yield Spans(spans[first:last], own.start + int(bounds[first]), int(bounds[last] - bounds[first]))
 
-    def padding(self, rank: int, world_size: int) -> Window:
+    def padding(self, rank: int, world_size: int) -> Spans:
         """Return the row that a short rank repeats: one of its own, if it has any."""
         own = slice_of(self.rows, rank, world_size)
         at = own[-1] if own else rank % self.rows
-        return Window(self._cut(range(at, at + 1)), at, 1)
+        return Spans(self._cut(range(at, at + 1)), at, 1)
 
-    def positions(self, window: Window) -> np.ndarray:
+    def positions(self, window: Spans) -> np.ndarray:
         """Return the window's rows as positions in the view, span after span."""
         parts = []
         for group, start, stop in window.spans.tolist():
@@ -92,21 +129,21 @@ class Tape:
             parts.append(inside + self._first_positions[group])
         return np.concatenate(parts)
 
-    def turns(self, window: Window) -> np.ndarray:
+    def delivery(self, window: Spans) -> np.ndarray:
         """Return the order of delivery, as indices into `positions`."""
-        draws = self._draws(window).astype(np.min_scalar_type(len(window.spans)))  # so NumPy sorts by radix
-        turns = np.empty(window.rows, np.int64)
-        turns[np.argsort(draws, kind="stable")] = np.arange(window.rows)
-        return turns
+        riffle = self._riffle(window).astype(np.min_scalar_type(len(window.spans)))  # so NumPy sorts by radix
+        delivery = np.empty(window.rows, np.int64)
+        delivery[np.argsort(riffle, kind="stable")] = np.arange(window.rows)
+        return delivery
 
-    def _draws(self, window: Window, first: int | None = None) -> np.ndarray:
-        """Return which span gives its next row at each turn; or at the `first` turns, in any order."""
+    def _riffle(self, window: Spans, first: int | None = None) -> np.ndarray:
+        """Return the span that each delivered row comes from; or each of the `first`, in any order."""
         numbers = np.arange(len(window.spans), dtype=np.uint32)
-        draws = np.repeat(numbers, window.spans[:, 2] - window.spans[:, 1])
+        riffle = np.repeat(numbers, window.spans[:, 2] - window.spans[:, 1])
         if not self._shuffle.enabled:
-            return draws[:first]
+            return riffle[:first]
         key = key_of(Use.RIFFLE, self._shuffle.seed, self._epoch, self._stage, window.tape_start)
-        return shuffled(key, draws, first)
+        return shuffled(key, riffle, first)
 
     def _unconsumed(self, world_size: int, consumed: int) -> Iterator[np.ndarray]:
         for rank in range(min(world_size, self.rows)):
@@ -115,7 +152,7 @@ class Tape:
                 if left < window.rows:
                     spans = window.spans.copy()
                     if left > 0:
-                        spans[:, 1] += np.bincount(self._draws(window, left), minlength=len(spans))
+                        spans[:, 1] += np.bincount(self._riffle(window, left), minlength=len(spans))
                     yield spans
                 left -= window.rows
 

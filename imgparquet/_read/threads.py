@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -27,7 +27,7 @@ def closed_error() -> OptionError:
     return OptionError("The reader is closed. Make a new one; state=reader.state_dict() continues this one.")
 
 
-class Task(Generic[T]):
+class Pending(Generic[T]):
     _value: T
 
     def __init__(self, call: Callable[[], T]) -> None:
@@ -58,35 +58,49 @@ class Pool:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._queue: deque[Task[Any]] = deque()
+        self._queue: deque[Pending[Any]] = deque()
         self._changed = threading.Condition()
         self._threads: list[threading.Thread] = []
         self._running = self._idle = 0
         self._closed = False
 
-    def submit(self, call: Callable[[], T]) -> Task[T]:
-        task = Task(call)
+    def submit(self, call: Callable[[], T]) -> Pending[T]:
+        pending = Pending(call)
         with self._changed:
             if self._closed:
                 raise closed_error()
             if self._size:
-                self._queue.append(task)
+                self._queue.append(pending)
                 self._changed.notify()
                 if len(self._queue) > self._idle and self._running < self._size:
                     self._start_thread()
-                return task
-        task.run()
-        return task
+                return pending
+        pending.run()
+        return pending
 
-    def map(self, call: Callable[[Any], T], items: Sequence[Any], *, in_turn: bool = False) -> list[T]:
-        if self._size and len(items) > 1 and not in_turn:
-            return [task.result() for task in [self.submit(partial(call, item)) for item in items]]
+    def map(self, call: Callable[[Any], T], items: Sequence[Any], *, here: bool = False) -> list[T]:
+        """With `here`, the calling thread does the work."""
+        if self._size and len(items) > 1 and not here:
+            return [pending.result() for pending in [self.submit(partial(call, item)) for item in items]]
         results = []
         for item in items:
             if self._closed:
                 raise closed_error()
             results.append(call(item))
         return results
+
+    def map_ahead(self, call: Callable[[Any], T], items: Iterable[Any], ahead: int) -> Iterator[T]:
+        """Yield each result, in order, once `ahead` more calls have been started. With 0, use no thread."""
+        if not ahead:
+            yield from map(call, items)
+            return
+        started: deque[Pending[T]] = deque()
+        for item in items:
+            started.append(self.submit(partial(call, item)))
+            if len(started) > ahead:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
 
     def cancel(self) -> None:
         with self._changed:
@@ -114,11 +128,11 @@ class Pool:
         _pools.add(self)
 
     def _work(self) -> None:
-        while task := self._next_task():
-            task.run()
-            del task  # its result is not ours to keep while we wait
+        while pending := self._next_call():
+            pending.run()
+            del pending  # its result is not ours to keep while we wait
 
-    def _next_task(self) -> Task[Any] | None:
+    def _next_call(self) -> Pending[Any] | None:
         with self._changed:
             self._idle += 1
             self._changed.wait_for(lambda: self._queue or self._closed, _IDLE_SECONDS)
@@ -129,15 +143,15 @@ class Pool:
             return None
 
 
-def looking_ahead(items: Iterable[T], count: int) -> Iterator[T]:
-    """Yield each item only once `count` more have been started."""
-    started: deque[T] = deque()
-    for item in items:
-        started.append(item)
-        if len(started) > count:
-            yield started.popleft()
-    while started:
-        yield started.popleft()
+def map_ahead(
+    call: Callable[[Any], T], items: Iterable[Any], *, threads: int, ahead: int
+) -> Generator[T, None, None]:
+    """Like `Pool.map_ahead`, on threads that end with the generator."""
+    pool = Pool(threads)
+    try:
+        yield from pool.map_ahead(call, items, ahead)
+    finally:
+        close_pools(pool)
 
 
 def close_pools(*pools: Pool) -> None:

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from imgparquet._read.io.columns import Scalars
+from imgparquet._read.io.columns import Loaded, Scalars, equal_neighbours
 from imgparquet._read.io.loader import Loader
-from imgparquet._read.io.table import Table, runs_of
 from imgparquet._read.views import View
 from imgparquet._schema.dtypes import kind_of
 
@@ -14,10 +13,10 @@ _SAMPLED_ROWS = 5
 _USUAL_BATCH = 64
 
 
-def mixing_warning(view: View, table: Table, batch_size: int | None, world_size: int) -> str | None:
+def mixing_warning(view: View, loaded: Loaded, batch_size: int | None, world_size: int) -> str | None:
     """Return what to tell the user about a window that holds only part of the view, if anything."""
-    field = view.label_field or view.store.schema.fields.get("label")
-    column = table.columns.get(field.name) if field else None
+    field = view.label_field or view.source.schema.fields.get("label")
+    column = loaded.columns.get(field.name) if field else None
     if not (field and isinstance(column, Scalars) and kind_of(field.numpy_dtype) in "biuU"):
         return None
     labels = column.values[: 2**20]
@@ -26,14 +25,14 @@ def mixing_warning(view: View, table: Table, batch_size: int | None, world_size:
     if (labels == labels[0]).all():
         is_poor = bool((_sample(view, field.name) != labels[0]).any())
     else:
-        is_poor = _loses_classes(labels, _second_half(view, table.rows[: len(labels)]), batch_size)
+        is_poor = _loses_classes(labels, _second_half(view, loaded.rows[: len(labels)]), batch_size)
     if not is_poor:
         return None
     ranks = " Each rank mixes only its own row groups, so only rebuilding helps beyond that." * (
         world_size > 1
     )
     return (
-        f"Batches of {view.store.folder.url_of()!r} will be poorly mixed: its rows are stored grouped by "
+        f"Batches of {view.folder.url_of()!r} will be poorly mixed: its rows are stored grouped by "
         f"{field.name!r}, and a shuffle window holds few of the groups. Build it from shuffled rows without "
         f"partition_by={field.name!r}, or with a smaller row_group_mb, or raise the reader's window_mb.{ranks}"
     )
@@ -41,17 +40,17 @@ def mixing_warning(view: View, table: Table, batch_size: int | None, world_size:
 
 def _sample(view: View, name: str) -> np.ndarray:
     """Return a few labels from all over the view, which may have just one class on purpose."""
-    with Loader(view.store, [name]) as loader:
+    with Loader(view.source, [name]) as loader:
         rows = view.rows.at_sorted(np.linspace(0, len(view.rows) - 1, _SAMPLED_ROWS, dtype=np.int64))
         return np.asarray(loader.load(rows).take(np.arange(len(rows)))[name])
 
 
 def _second_half(view: View, rows: np.ndarray) -> np.ndarray:
     """Mark every other row group, or the later rows of the only one."""
-    runs = runs_of(view.store.groups_of(rows))
-    if len(runs) == 1:
+    groups = equal_neighbours(view.source.groups_of(rows))
+    if len(groups) == 1:
         return rows > rows.mean()
-    return np.repeat(np.arange(len(runs)) % 2 == 1, [run.stop - run.start for run in runs])
+    return np.repeat(np.arange(len(groups)) % 2 == 1, [one.stop - one.start for one in groups])
 
 
 def _loses_classes(labels: np.ndarray, in_second: np.ndarray, batch_size: int | None) -> bool:

@@ -1,6 +1,6 @@
 """A plan as the dataset and the sampler that a DataLoader takes.
 
-The sampler hands out one ticket per step, and the DataLoader deals them to its workers in turn. A ticket
+The sampler hands out one ticket per step, and the DataLoader deals them to its workers one by one. A ticket
 says which pass it belongs to, so workers can outlive a pass.
 """
 
@@ -18,7 +18,7 @@ from imgparquet._read.io.cells import Allocate
 from imgparquet._read.order.schedule import Schedule
 from imgparquet._read.order.tape import Shuffle
 from imgparquet._read.plan import Plan
-from imgparquet._read.stream import stream
+from imgparquet._read.reader import stream
 from imgparquet._torch.sharing import Lender, as_tensors
 from imgparquet.errors import OptionError
 
@@ -31,7 +31,7 @@ class Ticket:
     step: int
 
 
-class Turn(partial[Any]):
+class BatchCall(partial[Any]):
     """Another library's DataLoader gets these for tickets. Each is a call that returns its batch."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -68,8 +68,8 @@ class Steps(Dataset):
     def __getitem__(self, index: Any) -> Any:
         raise misused()
 
-    def __getitems__(self, ticket: Ticket | Turn) -> Any:
-        if isinstance(ticket, Turn):
+    def __getitems__(self, ticket: Ticket | BatchCall) -> Any:
+        if isinstance(ticket, BatchCall):
             return ticket()
         if not isinstance(ticket, Ticket):
             raise misused()

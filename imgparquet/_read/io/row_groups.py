@@ -1,0 +1,279 @@
+"""A snapshot's row groups: where they lie, and getting their bytes by memory map or by range requests."""
+
+import os
+import threading
+from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+import pyarrow as pa
+
+from imgparquet._format.manifest import DataFile
+from imgparquet._format.snapshot import Snapshot, latest_snapshot
+from imgparquet._fs.folder import Folder
+from imgparquet._fs.ranges import RangeFile
+from imgparquet._fs.retry import with_retries
+from imgparquet._read.io.layout import LENGTH_BYTES, Range
+from imgparquet._read.order.tape import bounds_of
+from imgparquet._read.threads import Pool
+from imgparquet._schema.unischema import fixed_cell
+from imgparquet.errors import DamagedDatasetError, ImgParquetError, NotFoundError, StorageError
+
+_REMEMBERED_BYTES = 2**28
+_LEAST_ENTRY_BYTES = 2**15  # which also bounds the mappings that entries keep alive
+_MAX_MAPPED_BYTES = 2**36  # page tables take 1/512 of what is mapped, and cannot be reclaimed
+_LEAST_ROW_BYTES = 128  # a row's share of a window's own indices
+# Fetching this much that nobody wants costs less than another request.
+_CELL_GAP = 2**17
+_CHUNK_GAP = 2**10
+
+
+MakeFetcher = Callable[["RowGroups", Pool], "RemoteFetcher"]
+
+
+class RowGroups:
+    """They are numbered through all files in order, and so are rows.
+
+    `remote` makes the fetcher for remote files, where a cache has one of its own.
+    """
+
+    def __init__(self, folder: Folder, snapshot: Snapshot, remote: MakeFetcher | None = None) -> None:
+        if snapshot.schema is None:
+            raise NotFoundError(
+                f"{folder.url_of()!r} holds no rows to read: no build has committed there. Build it again."
+            )
+        self.folder, self.snapshot, self.schema = folder, snapshot, snapshot.schema
+        self._remote, self.is_local = remote or RemoteFetcher, folder.local_path() is not None
+        self.counts = snapshot.files.row_groups
+        self.bounds = bounds_of(self.counts)
+        self._recent = (os.getpid(), Recent())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowGroups, (self.folder, self.snapshot, self._remote)
+
+    @property
+    def recent(self) -> "Recent":
+        if self._recent[0] != os.getpid():  # a fork may have copied its lock while held
+            self._recent = (os.getpid(), Recent())
+        return self._recent[1]
+
+    @cached_property
+    def _file_bytes(self) -> int:
+        return self.snapshot.files.bytes
+
+    @property
+    def is_worth_mapping(self) -> bool:
+        """Whether the files should stay mapped from one epoch or reader to the next."""
+        return self.is_local and self._file_bytes <= _MAX_MAPPED_BYTES
+
+    @property
+    def row_bytes(self) -> int:
+        """About what a row takes in a window: its share of the files, or more if they are compressed."""
+        stored = self._file_bytes // max(1, int(self.bounds[-1]))
+        plain = sum(cell.data_bytes for field in self.schema.fields.values() if (cell := fixed_cell(field)))
+        return max(stored, plain, _LEAST_ROW_BYTES)
+
+    def fetcher(self, requests: Pool) -> "Fetcher":
+        return LocalFetcher(self.folder) if self.is_local else self._remote(self, requests)
+
+    def groups_of(self, rows: Any) -> Any:
+        return self.bounds.searchsorted(rows, side="right") - 1
+
+    def locate(self, group: int) -> tuple[DataFile, int]:
+        """Return a row group's file, and its number in that file."""
+        return self.snapshot.files.locate(group)
+
+    def name_row(self, row: int) -> str:
+        file, _ = self.locate(int(self.groups_of(row)))
+        return f"row {row} (in {self.folder.url_of(file.path)!r})"
+
+    def damaged_row(self, row: int, error: DamagedDatasetError) -> DamagedDatasetError:
+        return DamagedDatasetError(
+            f"Could not read {self.name_row(row)}. {str(error).rstrip('.')}. `imgparquet verify` finds damaged files."
+        )
+
+    @contextmanager
+    def reading(self, file: DataFile) -> Iterator[None]:
+        """Turn a failure to read a data file into an error that names the file and the cause."""
+        try:
+            yield
+        except NotFoundError as error:
+            raise self._missing(file) from error
+        except (OSError, ValueError, LookupError, pa.ArrowException) as error:
+            is_ours = isinstance(error, ImgParquetError)
+            if isinstance(error, MemoryError) or (is_ours and not isinstance(error, StorageError)):
+                raise
+            entry = self.folder.stat(file.path)
+            if entry is None:
+                raise self._missing(file) from error
+            if is_ours and entry.size == file.size:
+                raise
+            cause = str(error).strip().rstrip(".")
+            if entry.size != file.size:
+                change = "truncated" if entry.size < file.size else "changed"
+                cause = f"it was {change}, and has {entry.size:,} bytes instead of {file.size:,}"
+            raise DamagedDatasetError(
+                f"The data file {self.folder.url_of(file.path)!r} is damaged: {cause}. "
+                "Restore it from a copy, or build the dataset again."
+            ) from error
+
+    def _missing(self, file: DataFile) -> NotFoundError:
+        url = self.folder.url_of(file.path)
+        latest = None if self.snapshot.is_foreign else latest_snapshot(self.folder)
+        if latest and file.path not in latest.files.paths:
+            return NotFoundError(
+                f"The data file {url!r} is gone: an overwrite replaced snapshot {self.snapshot.number}. "
+                f"Open the dataset again to read snapshot {latest.number}."
+            )
+        return NotFoundError(
+            f"The data file {url!r} is missing. Restore it from a copy, or build the dataset again."
+        )
+
+
+class Want(NamedTuple):
+    """A column chunk; or, given their starts and sizes, only some of its cells."""
+
+    chunk: Range
+    cells: tuple[np.ndarray, np.ndarray] | None = None
+
+
+class Extents(NamedTuple):
+    """Parts of one file, in ascending order."""
+
+    starts: list[int]
+    buffers: list[np.ndarray]
+
+
+def map_file(path: str) -> np.ndarray:
+    # Arrow's mapping outlives its descriptor, where Python's `mmap` would hold one open.
+    with pa.memory_map(os.fsencode(path)) as file:
+        return np.frombuffer(file.read_buffer(), np.uint8)
+
+
+class LocalFetcher:
+    is_mapped = True
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._mapped: WeakValueDictionary[str, np.ndarray] = WeakValueDictionary()
+
+    def read(self, file: DataFile, start: int, end: int) -> Any:
+        return self._folder.read(file.path, start, end)
+
+    def stamp(self, file: DataFile) -> tuple[int, int]:
+        """Return what changes when a file is replaced or repaired, so that nothing kept of it is used."""
+        path = self._folder.path_of(file.path)
+        status = with_retries("read", path, lambda: os.stat(path))
+        # Touching a mapping beyond the end of a file that has shrunk since would kill the process.
+        if status.st_size != file.size:
+            raise ValueError("its size has changed")
+        return status.st_ino, status.st_mtime_ns
+
+    def fetch(self, file: DataFile, wants: list[Want]) -> Extents:
+        mapped = self._mapped.get(file.path)
+        if mapped is None:
+            path = self._folder.path_of(file.path)
+            mapped = self._mapped[file.path] = with_retries("read", path, lambda: map_file(path))
+        if len(mapped) != file.size:
+            raise ValueError("its size has changed")
+        return Extents([0], [mapped])
+
+    def for_arrow(self, file: DataFile, extents: Extents) -> pa.NativeFile:
+        return pa.BufferReader(extents.buffers[0])
+
+
+class RemoteFetcher:
+    is_mapped = False
+
+    def __init__(self, source: RowGroups, requests: Pool) -> None:
+        self._folder, self._snapshot, self._requests = source.folder, source.snapshot, requests
+
+    def stamp(self, file: DataFile) -> None:
+        return None  # asking would cost a request
+
+    def for_arrow(self, file: DataFile, extents: Extents) -> pa.NativeFile:
+        return pa.PythonFile(_FetchedFile(self._folder, file, extents), "r")
+
+    def read(self, file: DataFile, start: int, end: int) -> Any:
+        # The footer is read first. Past a file's end S3 answers with an error, but HDFS's driver panics.
+        asks_size = end == file.size and self._folder.protocol not in ("s3", "s3a")
+        if asks_size and getattr(self._folder.stat(file.path), "size", None) != file.size:
+            raise ValueError("its size has changed")
+        data = self._folder.read(file.path, start, end)
+        if len(data) != end - start:
+            raise ValueError(f"bytes {start:,} to {end:,} came back as {len(data):,} bytes")
+        return data
+
+    def fetch(self, file: DataFile, wants: list[Want]) -> Extents:
+        ranges = self._ranges(wants)
+        parts = self._requests.map(lambda part: self.read(file, *part), ranges)
+        return Extents([start for start, _ in ranges], [np.frombuffer(part, np.uint8) for part in parts])
+
+    def _ranges(self, wants: list[Want]) -> list[Range]:
+        ranges = []
+        for chunk, cells in wants:
+            if cells is None:
+                ranges.append(chunk)
+            else:
+                ranges += _coalesced(cells[0] - LENGTH_BYTES, cells[0] + cells[1], _CELL_GAP)
+        starts, ends = np.array(ranges).T
+        return _coalesced(starts, ends, _CHUNK_GAP)
+
+
+Fetcher = LocalFetcher | RemoteFetcher
+
+
+class _FetchedFile(RangeFile):
+    """Shows Arrow the fetched parts of a remote file as if it were all there.
+
+    Whatever else Arrow asks for is fetched then: for some old writers it reads past a chunk's end.
+    """
+
+    def __init__(self, folder: Folder, file: DataFile, extents: Extents) -> None:
+        super().__init__(folder, file.path, file.size)
+        self._extents = extents
+
+    def read(self, size: int = -1) -> Any:
+        position = self.tell()
+        index = bisect_right(self._extents.starts, position) - 1
+        start, buffer = position - self._extents.starts[index], self._extents.buffers[index]
+        if size < 0 or not 0 <= start <= len(buffer) - size:
+            return super().read(size)
+        self.seek(position + size)
+        return buffer[start : start + size].data
+
+
+def _coalesced(starts: np.ndarray, ends: np.ndarray, gap: int) -> list[Range]:
+    """Join ranges that are equal or do not overlap, where at most `gap` bytes lie between them."""
+    starts, ends = np.sort(starts), np.sort(ends)
+    breaks = starts[1:] - ends[:-1] > gap
+    return list(zip(starts[np.r_[True, breaks]].tolist(), ends[np.r_[breaks, True]].tolist(), strict=True))
+
+
+class Recent:
+    """The footers and column chunks used last, within a budget in bytes."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> Any:
+        with self._lock:
+            if key not in self._entries:
+                return None
+            self._entries.move_to_end(key)
+            return self._entries[key][0]
+
+    def put(self, key: Hashable, value: Any, size: int) -> None:
+        size = max(size, _LEAST_ENTRY_BYTES)
+        with self._lock:
+            self._bytes += size - self._entries.pop(key, (None, 0))[1]
+            self._entries[key] = (value, size)
+            while self._bytes > _REMEMBERED_BYTES and len(self._entries) > 1:
+                self._bytes -= self._entries.popitem(last=False)[1][1]
