@@ -14,10 +14,11 @@ from imgparquet._digests.fingerprint import digest
 from imgparquet._fs.folder import StorageOptions
 from imgparquet._schema.unischema import Hint, UnischemaField
 from imgparquet._schema.values import as_array
-from imgparquet._tables.cells import typed_cells
-from imgparquet._tables.keys import Clues, KeyIndex, check_guessed_key, file_name_columns, key_text
+from imgparquet._tables.cell_values import typed_cells
+from imgparquet._tables.header import Clues
+from imgparquet._tables.keys import KeyIndex, guessed_index, key_column_for_join, key_text
 from imgparquet._tables.reading import check_table, is_dataset, open_if_dataset, read_table
-from imgparquet._tables.table import KEY_HEADERS, StoredColumn, Table, is_missing
+from imgparquet._tables.table import StoredColumn, Table, is_missing
 from imgparquet._text import printable, some_of
 from imgparquet.errors import ColumnError, ImgParquetWarning, SchemaError, SourceError
 
@@ -31,10 +32,11 @@ def join_step(table: Any, *, on: str, missing: str, many: bool, storage_options:
     many = flag("many", many, takes_numbers=False)
     source = open_if_dataset(check_table(table, "join", storage_options))
     whole = read_table(source, Clues(on))
-    key_column = _key_column(whole, on)
-    index = KeyIndex(whole, key_column)
-    if not whole.named([on]):
-        check_guessed_key(whole, key_column, index, "Call the one that names the images 'path'.")
+    key_column = key_column_for_join(whole, on)
+    if whole.named([on]):
+        index = KeyIndex(whole, key_column)
+    else:
+        index = guessed_index(whole, key_column, "Call the one that names the images 'path'.")
     count = len(whole.columns[key_column])
     values = Table(
         whole.name,
@@ -130,18 +132,6 @@ class Join(RowStep):
                 f"Both {printable(row.where)} and {self.values.name} have {some_of(clashes)}. "
                 "Rename the table's, or leave the source's out with select()."
             )
-
-
-def _key_column(table: Table, on: str) -> str:
-    # Tables seldom call their column of file names "path".
-    if on == "path" and not table.named([on]):
-        if evident := table.named(KEY_HEADERS):
-            return evident[0]
-        if len(names := file_name_columns(table)) == 1:
-            return names[0]
-        if not names and "column1" in table.columns:  # a list with no header
-            return "column1"
-    return table.column_for("on", on)
 
 
 def _as_arrays(table: Table, blank: set[int]) -> Table:

@@ -20,7 +20,7 @@ from imgparquet._text import some_of
 from imgparquet.errors import OptionError, SourceError
 
 if TYPE_CHECKING:
-    from imgparquet._sources.labels.table import LabelTable
+    from imgparquet._sources.labels.label_table import LabelTable
 
 
 def from_images(
@@ -164,6 +164,6 @@ def _label_table(
                 "key_column and label_column name a table's columns, so they need labels=TABLE."
             )
         return None
-    from imgparquet._sources.labels.table import LabelTable
+    from imgparquet._sources.labels.label_table import LabelTable
 
     return LabelTable(labels, key_column, label_column, storage_options)

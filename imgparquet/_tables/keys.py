@@ -1,52 +1,79 @@
-"""Which rows of a table a path or another value stands for."""
+"""Which column of a table holds its keys, and which rows a path or another value stands for."""
 
-import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from imgparquet._fs.names import has_image_extension
-from imgparquet._tables.table import KEY_HEADERS, LABEL_HEADERS, Table, is_missing, plain
+from imgparquet._tables.table import KEY_HEADERS, LABEL_HEADERS, Table, is_missing
 from imgparquet._text import composed, counted, some_of
 from imgparquet.errors import SourceError
 
 _MAX_DEPTH = 32
 _MAX_DIGITS = 20
-_SAMPLE_ROWS = 1000
+_SAMPLE_SIZE = 1000
 
 
-class Clues:
-    """What is known before a table is read: the columns that the user named, and perhaps the images."""
+def key_column_for_join(table: Table, on: str) -> str:
+    """A join has not seen its rows yet, so only the table itself can tell."""
+    # Tables seldom call their column of file names "path".
+    if on == "path" and not table.named([on]):
+        if evident := table.named(KEY_HEADERS):
+            return evident[0]
+        if len(names := _file_name_columns(table)) == 1:
+            return names[0]
+        if not names and "column1" in table.columns:  # a list with no header
+            return "column1"
+    return table.column_for("on", on)
 
-    def __init__(self, key: str | None, label: str | None = None, paths: Sequence[str] = ()) -> None:
-        self._wanted = {plain(name) for name in (key, label) if name}
-        self.key_headers = {*KEY_HEADERS, plain(key or "path")}
-        self._headers = {*self.key_headers, *LABEL_HEADERS, *self._wanted}
-        self.paths = paths
-        self.counts_columns = any(re.fullmatch(r"column\d+", name) for name in self._wanted)
 
-    def headers(self, cells: Iterable[str]) -> int:
-        return sum(plain(cell) in self._headers for cell in cells)
+def key_column_for_images(table: Table, paths: Sequence[str], label_column: str | None) -> str:
+    """Return the column whose header says that it is the key, or else the one that matches the most images."""
+    evident = [name for name in table.named(KEY_HEADERS) if name != label_column]
+    unlikely = {label_column, *table.named(LABEL_HEADERS), *evident}
+    others = [name for name in table.columns if name not in unlikely]
+    sample = paths[:: len(paths) // _SAMPLE_SIZE + 1]
 
-    def wants(self, cells: Iterable[str]) -> bool:
-        return not self._wanted.isdisjoint(map(plain, cells))
+    @cache
+    def matches(name: str) -> int:
+        try:
+            return len(set(map(KeyIndex(table, name).find, sample)) - {None})
+        except SourceError:
+            return 0
 
-    def is_key(self, cell: str) -> bool:
-        return has_image_extension(cell) or key_text(cell).rpartition("/")[2] in self._stems
+    if len(evident) == 1 and (len(others) < 2 or matches(evident[0])):
+        return evident[0]
+    best = max([*evident, *others], key=matches, default=None)
+    rivals = [name for name in others if best in others and matches(name) == matches(best)]
+    if best is None or (len(rivals) > 1 and (matches(best) or len(table.columns) > 2)):
+        raise SourceError(
+            f"It is not evident which column of {table.name} names the images, such as {paths[0]!r}. "
+            f"Give key_column as one of {some_of(table.columns, 20)}."
+        )
+    return best
 
-    @cached_property
-    def spaced_keys(self) -> set[str]:
-        """The ways to name an image that hold a space."""
-        ends = (end for path in self.paths if " " in path for end in _ends(f"//{key_text(path)}"))
-        return {key for end in ends for key in (end, end.rpartition(".")[0]) if " " in key}
 
-    @cached_property
-    def _stems(self) -> set[str]:
-        return {composed(path[path.rfind("/") + 1 : path.rfind(".")]) for path in self.paths}
+def guessed_index(table: Table, column: str, advice: str) -> "KeyIndex":
+    """Index a column that the user did not name, unless a column of file names contradicts it.
+
+    An `id` that only counts rows fits numbered images by chance.
+    """
+    index, rivals = KeyIndex(table, column), _file_name_columns(table)
+    for rival in rivals if column not in rivals else ():
+        for row, cell in enumerate(table.columns[rival][:_SAMPLE_SIZE]):
+            key = None
+            with suppress(SourceError):  # a bare name may fit several longer keys, and then says nothing
+                key = index.find(cell)
+            if key is not None and row not in index.rows(key):
+                raise SourceError(
+                    f"{table.where(row, index.row_of[key])}: {cell!r} has one row by the column {rival!r}, "
+                    f"and another by {column!r}. {advice}"
+                )
+    return index
 
 
 class KeyIndex:
@@ -124,7 +151,7 @@ class KeyIndex:
             return path
         if longer := self._keys_by_end.get(path):
             return self._only(path, longer)
-        for end in _ends(path):
+        for end in path_ends(path):
             if end in self.row_of:
                 return end
         return None
@@ -142,7 +169,7 @@ class KeyIndex:
         """Keys may start above the root, as in C:/data/cat/1.jpg."""
         keys: dict[str, list[str]] = {}
         for key in self.row_of:
-            for end in _ends(key):
+            for end in path_ends(key):
                 keys.setdefault(end, []).append(key)
         return keys
 
@@ -154,27 +181,6 @@ class KeyIndex:
         return keys
 
 
-def file_name_columns(table: Table) -> list[str]:
-    """Return the columns that start with an image's file name."""
-    firsts = {name: cells[0] for name, cells in table.columns.items() if isinstance(cells, list | np.ndarray)}
-    return [name for name, cell in firsts.items() if isinstance(cell, str) and has_image_extension(cell)]
-
-
-def check_guessed_key(table: Table, column: str, index: KeyIndex, advice: str) -> None:
-    """An `id` that only counts rows fits numbered images by chance. A column of file names gives it away."""
-    rivals = file_name_columns(table)
-    for rival in rivals if column not in rivals else ():
-        for row, cell in enumerate(table.columns[rival][:_SAMPLE_ROWS]):
-            key = None
-            with suppress(SourceError):  # a bare name may fit several longer keys, and then says nothing
-                key = index.find(cell)
-            if key is not None and row not in index.rows(key):
-                raise SourceError(
-                    f"{table.where(row, index.row_of[key])}: {cell!r} has one row by the column {rival!r}, "
-                    f"and another by {column!r}. {advice}"
-                )
-
-
 def key_text(value: Any) -> str:
     if not isinstance(value, str):
         # A blank cell makes pandas turn a column of integers into floats.
@@ -184,12 +190,18 @@ def key_text(value: Any) -> str:
     return composed(value.strip().replace("\\", "/").removeprefix("./"))
 
 
-def _ends(path: str) -> list[str]:
+def path_ends(path: str) -> list[str]:
     """Return b/c.jpg and c.jpg for a/b/c.jpg."""
     ends: list[str] = []
     while "/" in path and len(ends) < _MAX_DEPTH:
         ends.append(path := path.partition("/")[2])
     return ends
+
+
+def _file_name_columns(table: Table) -> list[str]:
+    """Return the columns that start with an image's file name."""
+    firsts = {name: cells[0] for name, cells in table.columns.items() if isinstance(cells, list | np.ndarray)}
+    return [name for name, cell in firsts.items() if isinstance(cell, str) and has_image_extension(cell)]
 
 
 def _as_number(text: str) -> str | None:

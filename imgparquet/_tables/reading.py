@@ -1,4 +1,4 @@
-"""Reading a table from a file, a DataFrame, an Arrow table or a Dataset."""
+"""Reading a table from a file, a workbook, a DataFrame, an Arrow table or a Dataset."""
 
 import io
 import os
@@ -15,11 +15,11 @@ from imgparquet._fs.folder import Folder, StorageOptions, open_folder
 from imgparquet._fs.names import is_hidden
 from imgparquet._schema.codecs import CompressedImageCodec, CompressedNdarrayCodec
 from imgparquet._schema.unischema import Hint
-from imgparquet._tables.keys import Clues
+from imgparquet._tables.header import Clues, TextRows, table_of
 from imgparquet._tables.table import StoredColumn, Table
-from imgparquet._tables.text import decode_text, parse_delimited, parse_json
-from imgparquet._tables.workbook import parse_workbook
-from imgparquet.errors import NotFoundError, OptionError, SourceError
+from imgparquet._tables.text_files import decode_text, parse_delimited, parse_json
+from imgparquet._text import some_of
+from imgparquet.errors import MissingExtraError, NotFoundError, OptionError, SourceError
 
 WORKBOOK_SIGNATURES = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
 _MAX_FILE_BYTES = 2**32
@@ -111,7 +111,7 @@ def _check_length(length: int, file: Folder) -> None:
 def _from_file(file: Folder, clues: Clues) -> Table:
     data, name = read_file(file), repr(file.url_of())
     if data.startswith(WORKBOOK_SIGNATURES):
-        return parse_workbook(data, name, clues)
+        return _from_workbook(data, name, clues)
     if data.startswith(b"PAR1") or file.url.lower().endswith(".parquet"):
         import pyarrow.parquet as pq
 
@@ -123,6 +123,62 @@ def _from_file(file: Folder, clues: Clues) -> Table:
     if is_named_json(file) or re.match(r'\s*\{\s*"', text):
         return parse_json(text, name, clues)
     return parse_delimited(text, name, clues)
+
+
+def _from_workbook(data: bytes, name: str, clues: Clues) -> Table:
+    """Read the only sheet that is filled, or else the only one that has the table."""
+    sheets = read_sheets(data, name)
+    for is_telling in (lambda cells: any(map(clues.is_key, cells)), clues.wants):
+        sheets = {
+            title: rows for title, rows in sheets.items() if any(map(is_telling, rows.values()))
+        } or sheets
+    if len(sheets) > 1:
+        raise SourceError(
+            f"It is not evident which sheet of {name} holds the table: {some_of(sheets, 10)}. "
+            "Save that sheet alone, or give pandas.read_excel(file, sheet_name=...) as the table."
+        )
+    return replace(table_of(next(iter(sheets.values()), {}), name, "\t", clues), is_workbook=True)
+
+
+def read_sheets(data: bytes, name: str) -> dict[str, TextRows]:
+    """Return the filled rows of each sheet that is shown and has any."""
+    try:
+        import python_calamine as calamine
+    except ImportError as error:
+        raise MissingExtraError(
+            f'{name} is a workbook. Run: pip install "imgparquet[excel]", or save it as "CSV UTF-8".'
+        ) from error
+    try:
+        with calamine.CalamineWorkbook.from_filelike(io.BytesIO(data)) as book:
+            shown = [s.name for s in book.sheets_metadata if s.visible == calamine.SheetVisibleEnum.Visible]
+            sheets = {title: _sheet_rows(book.get_sheet_by_name(title)) for title in shown}
+    except (KeyboardInterrupt, SystemExit, MemoryError):
+        raise
+    except BaseException as error:  # a panic in Rust is no Exception, and its class cannot be imported
+        raise SourceError(
+            f'{name} is not a workbook that can be read ({error}). Save the table as "CSV UTF-8".'
+        ) from None
+    return {title: rows for title, rows in sheets.items() if rows}
+
+
+def _sheet_rows(sheet: Any) -> TextRows:
+    rows = sheet.to_python(skip_empty_area=False)
+    # A label that is merged over several rows belongs to each of them.
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+        for row in rows[top + 1 : bottom + 1]:
+            row[left : left + 1] = rows[top][left : left + 1]
+    texts = (
+        (number, tuple(map(_cell_text, row)))
+        for number, row in enumerate(rows, 1)
+        if row.count("") < len(row)
+    )
+    return {number: cells for number, cells in texts if any(cells)}
+
+
+def _cell_text(value: Any) -> str:
+    # A workbook holds whole numbers as floats.
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return str(int(value) if is_whole else value).strip()
 
 
 def _is_pandas(value: Any) -> bool:

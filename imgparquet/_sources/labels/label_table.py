@@ -1,10 +1,9 @@
-"""`labels=TABLE`: finding the key and label columns, and each image's row."""
+"""`labels=TABLE`: each image's row in a table, and the label and other values in that row."""
 
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,14 +13,13 @@ from imgparquet._fs.folder import StorageOptions
 from imgparquet._schema.unischema import Hint
 from imgparquet._sources.labels.classes import Pinned
 from imgparquet._sources.labels.image_labels import Labels, labels_from_names
-from imgparquet._tables.cells import parse_numbers, slip_among_decimals, typed_cells
-from imgparquet._tables.keys import Clues, KeyIndex, check_guessed_key, key_text
+from imgparquet._tables.cell_values import parse_numbers, slip_among_decimals, typed_cells
+from imgparquet._tables.header import Clues
+from imgparquet._tables.keys import KeyIndex, guessed_index, key_column_for_images, key_text
 from imgparquet._tables.reading import check_table, read_table
-from imgparquet._tables.table import KEY_HEADERS, LABEL_HEADERS, Table, is_missing
+from imgparquet._tables.table import LABEL_HEADERS, Table, is_missing
 from imgparquet._text import composed, some_of
 from imgparquet.errors import NotFoundError, SourceError
-
-_SAMPLE_PATHS = 1000
 
 
 class LabelTable:
@@ -40,13 +38,7 @@ class LabelTable:
             table = read_table(self._source, Clues(self._key_column, self._label_column, paths))
         except NotFoundError as error:
             raise NotFoundError(f'{error} labels is "folder" or a table.') from None
-        label_column = self._label_column and table.column_for("label_column", self._label_column)
-        key_column = self._find_key_column(table, paths, label_column)
-        label_column = label_column or _find_label_column(table, key_column)
-
-        index = KeyIndex(table, key_column)
-        if self._key_column is None:
-            check_guessed_key(table, key_column, index, "Give key_column to say which names the images.")
+        key_column, label_column, index = self._choose_columns(table, paths)
         keys = index.match_all(paths)
         if not any(keys):
             found = f"are like {some_of(index.row_of, 3)}" if index.row_of else "are blank"
@@ -56,6 +48,7 @@ class LabelTable:
             )
         values = {name: column for name, column in table.columns.items() if name != key_column}
         index.check_repeats(replace(table, columns=values), keys)
+
         # Only rows that have an image settle the types and classes, so that a line of totals does no harm.
         labelled = [position for position, key in enumerate(keys) if key is not None]
         rows = [index.row_of[key] for key in keys if key is not None]
@@ -75,31 +68,15 @@ class LabelTable:
         labels.notes += table.notes
         return labels
 
-    def _find_key_column(self, table: Table, paths: Sequence[str], label_column: str | None) -> str:
+    def _choose_columns(self, table: Table, paths: Sequence[str]) -> tuple[str, str, KeyIndex]:
+        """Return the key column, the label column, and the index of the keys."""
+        label = self._label_column and table.column_for("label_column", self._label_column)
         if self._key_column is not None:
-            return table.column_for("key_column", self._key_column)
-        evident = [name for name in table.named(KEY_HEADERS) if name != label_column]
-        unlikely = {label_column, *table.named(LABEL_HEADERS), *evident}
-        others = [name for name in table.columns if name not in unlikely]
-        sample = paths[:: len(paths) // _SAMPLE_PATHS + 1]
-
-        @cache
-        def matches(name: str) -> int:
-            try:
-                return len(set(map(KeyIndex(table, name).find, sample)) - {None})
-            except SourceError:
-                return 0
-
-        if len(evident) == 1 and (len(others) < 2 or matches(evident[0])):
-            return evident[0]
-        best = max([*evident, *others], key=matches, default=None)
-        rivals = [name for name in others if best in others and matches(name) == matches(best)]
-        if best is None or (len(rivals) > 1 and (matches(best) or len(table.columns) > 2)):
-            raise SourceError(
-                f"It is not evident which column of {table.name} names the images, such as {paths[0]!r}. "
-                f"Give key_column as one of {some_of(table.columns, 20)}."
-            )
-        return best
+            key = table.column_for("key_column", self._key_column)
+            return key, label or _find_label_column(table, key), KeyIndex(table, key)
+        key = key_column_for_images(table, paths, label)
+        label = label or _find_label_column(table, key)
+        return key, label, guessed_index(table, key, "Give key_column to say which names the images.")
 
 
 def _find_label_column(table: Table, key_column: str) -> str:

@@ -12,8 +12,8 @@ from itertools import chain, dropwhile
 from typing import Any
 
 from imgparquet._images.options import IMAGE_EXTENSIONS
-from imgparquet._tables.keys import Clues, key_text
-from imgparquet._tables.layout import HEAD_ROWS, Row, Rows, table_of
+from imgparquet._tables.header import HEAD_ROWS, Clues, TextRow, TextRows, table_of
+from imgparquet._tables.keys import key_text
 from imgparquet._tables.table import Table, check_size
 from imgparquet._text import some_of
 from imgparquet.errors import SourceError
@@ -52,7 +52,7 @@ def parse_delimited(text: str, name: str, clues: Clues) -> Table:
     return table_of(rows, name, delimiter, clues)
 
 
-def cut_rows(text: str, name: str, clues: Clues) -> tuple[Rows, str]:
+def cut_rows(text: str, name: str, clues: Clues) -> tuple[TextRows, str]:
     """Return the rows that are not blank, without padding, and the delimiter."""
     lines = io.StringIO(text, newline="").readlines()
     if declared := re.match(r'"?sep=(.)"?[,;\t ]*(?:[\r\n]|$)', text, re.IGNORECASE):
@@ -110,7 +110,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _rows(lines: list[str], delimiter: str, name: str) -> Iterator[tuple[int, Row]]:
+def _rows(lines: list[str], delimiter: str, name: str) -> Iterator[tuple[int, TextRow]]:
     start, unpad = 0, cache(str.strip)  # so that equal cells share one string
     # A comment may have a stray quote, but a line within a quoted cell is no comment.
     safe = (
