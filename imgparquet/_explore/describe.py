@@ -11,7 +11,7 @@ from imgparquet._explore.clusters import SAMPLE_ROWS, feature_fields, find_clust
 from imgparquet._explore.findings import find_flaws, find_shared
 from imgparquet._explore.numbers import MOST_COLUMNS
 from imgparquet._explore.previews import sample_rows
-from imgparquet._explore.scan import Survey, scan
+from imgparquet._explore.scan import Wanted, scan
 from imgparquet._read.dataset import Dataset, checked_dataset
 from imgparquet._schema.roles import fields_of_kind, image_fields
 from imgparquet.errors import ImgParquetWarning
@@ -49,7 +49,7 @@ def describe(
     max_listed = None if max_listed is None else whole_number("max_listed", max_listed, 0)
 
     sampled = SAMPLE_ROWS if clusters and feature_fields(ds.schema) else 0
-    survey = Survey(
+    wanted = Wanted(
         ds,
         summarized=list(ds.schema.fields),
         measured=summary or histograms,
@@ -58,8 +58,8 @@ def describe(
         sample=np.array(sample_rows(ds, sampled, seed), np.intp),
     )
     with Runner(scheduler, workers) as runner:
-        gathered = scan(survey, runner)
-        other_marks = {} if against is None else scan(Survey(against, marked=True), runner).marks
+        gathered = scan(wanted, runner)
+        other_marks = {} if against is None else scan(Wanted(against, marked=True), runner).marks
 
     columns = {
         name: column.counts()
@@ -69,7 +69,7 @@ def describe(
     }
     result: dict[str, Any] = {"rows": len(ds), "columns": columns}
     if correlation:
-        result["correlation"] = {"columns": survey.correlated, "matrix": gathered.comoments.pearson()}
+        result["correlation"] = {"columns": wanted.correlated, "matrix": gathered.comoments.pearson()}
     if clusters:
         result["clusters"] = find_clusters(ds, gathered.features, num_clusters, seed)
     if findings:

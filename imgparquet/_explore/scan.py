@@ -27,7 +27,7 @@ _GUESSED_LENGTH = 64
 
 
 @dataclass(frozen=True)
-class Survey:
+class Wanted:
     """What to gather."""
 
     ds: Dataset
@@ -46,19 +46,19 @@ class Gathered:
     features: dict[int, list[np.ndarray]]
 
     @classmethod
-    def empty(cls, survey: Survey, rows: int) -> "Gathered":
-        schema, summary_type = survey.ds.schema, summary_for if survey.measured else ColumnSummary
+    def empty(cls, wanted: Wanted, rows: int) -> "Gathered":
+        schema, summary_type = wanted.ds.schema, summary_for if wanted.measured else ColumnSummary
         return cls(
-            {name: summary_type(schema.fields[name]) for name in survey.summarized},
-            Comoments.empty(len(survey.correlated)),
-            {image.name: np.zeros(rows, np.uint64) for image in image_fields(schema) if survey.marked},
+            {name: summary_type(schema.fields[name]) for name in wanted.summarized},
+            Comoments.empty(len(wanted.correlated)),
+            {image.name: np.zeros(rows, np.uint64) for image in image_fields(schema) if wanted.marked},
             {},
         )
 
 
-def scan(survey: Survey, runner: Runner) -> Gathered:
-    whole = Gathered.empty(survey, len(survey.ds))
-    tasks = dict(enumerate(_cut(survey.ds))) if _columns_read(survey) else {}
+def scan(wanted: Wanted, runner: Runner) -> Gathered:
+    whole = Gathered.empty(wanted, len(wanted.ds))
+    tasks = dict(enumerate(_cut(wanted.ds))) if _columns_read(wanted) else {}
     comoments = {}
 
     def merge(index: int, part: Gathered) -> None:
@@ -69,40 +69,40 @@ def scan(survey: Survey, runner: Runner) -> Gathered:
         whole.features |= part.features
         comoments[index] = part.comoments
 
-    runner.check_visible([view_of(survey.ds).folder])
+    runner.check_visible([view_of(wanted.ds).folder])
     # The work is in NumPy, Pillow and the decoders, which let threads run side by side.
-    runner.run(_describe_rows, survey, tasks, merge, prefer_threads=True)
+    runner.run(_describe_rows, wanted, tasks, merge, prefer_threads=True)
     whole.comoments = sum((comoments[index] for index in tasks), whole.comoments)
     return whole
 
 
-def _describe_rows(survey: Survey, _index: int, rows: range) -> Gathered:
-    part = Gathered.empty(survey, len(rows))
-    schema, start = survey.ds.schema, 0
+def _describe_rows(wanted: Wanted, _index: int, rows: range) -> Gathered:
+    part = Gathered.empty(wanted, len(rows))
+    schema, start = wanted.ds.schema, 0
     placing = feature_fields(schema)
-    view = survey.ds.select(_columns_read(survey)).subset(rows)
-    with view.reader(batch_size=_batch_rows(survey.ds), threads=0, window_mb=_WINDOW_MB) as reader:
+    view = wanted.ds.select(_columns_read(wanted)).subset(rows)
+    with view.reader(batch_size=_batch_rows(wanted.ds), threads=0, window_mb=_WINDOW_MB) as reader:
         for batch in reader:
             if stop_requested():
                 break
             stop = start + len(next(iter(batch.values())))
             for name, summary in part.summaries.items():
                 summary.add(batch[name])
-            if survey.correlated:
-                part.comoments += Comoments.of([batch[name] for name in survey.correlated])
+            if wanted.correlated:
+                part.comoments += Comoments.of([batch[name] for name in wanted.correlated])
             for name, marks in part.marks.items():
                 marks[start:stop] = marks_of(schema.fields[name], batch[name])
             first = rows.start + start
-            for row in survey.sample[slice(*survey.sample.searchsorted([first, rows.start + stop]))].tolist():
+            for row in wanted.sample[slice(*wanted.sample.searchsorted([first, rows.start + stop]))].tolist():
                 part.features[row] = [features_of(f, batch[f.name][row - first]) for f in placing]
             start = stop
     return part
 
 
-def _columns_read(survey: Survey) -> list[str]:
-    fields = feature_fields(survey.ds.schema) if len(survey.sample) else []
-    fields += image_fields(survey.ds.schema) if survey.marked else []
-    return list(dict.fromkeys([*survey.summarized, *survey.correlated, *(f.name for f in fields)]))
+def _columns_read(wanted: Wanted) -> list[str]:
+    fields = feature_fields(wanted.ds.schema) if len(wanted.sample) else []
+    fields += image_fields(wanted.ds.schema) if wanted.marked else []
+    return list(dict.fromkeys([*wanted.summarized, *wanted.correlated, *(f.name for f in fields)]))
 
 
 def _cut(ds: Dataset) -> list[range]:
