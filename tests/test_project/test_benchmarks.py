@@ -35,6 +35,10 @@ def test_the_core_benchmark_reads_both_workloads(tmp_path, shared_data):
     assert "10 photos" in report
 
 
+def test_the_arrays_benchmark_checks_both_commits(tmp_path, shared_data):
+    assert "1,200 digits" in run_benchmark("arrays.py", tmp_path, shared_data, "--against=HEAD")
+
+
 def test_the_cropping_benchmark_times_and_judges_each_store(tmp_path, shared_data):
     report = run_benchmark("cropping.py", tmp_path, shared_data, "--no-peers", "--only", "speed", "quality")
     assert report.count("256-pixel JPEGs") == 2
