@@ -132,11 +132,17 @@ def _cut(chunk: Chunk) -> Iterator[Chunk]:
         part = chunk.part(slice(start, start + CHUNK_ROWS))
         weights = np.zeros(len(part), np.int64)
         for values in part.columns.values():
-            weights += values[:1].nbytes if isinstance(values, np.ndarray) else list(map(_weight, values))
+            weights += _weights(values)
         # A row belongs to the stretch of bytes in which it starts.
         ends = np.flatnonzero(np.diff((np.cumsum(weights) - weights) // CHUNK_BYTES, append=-1)) + 1
         for first, end in zip([0, *ends.tolist()], ends.tolist(), strict=False):
             yield part.part(slice(first, end))
+
+
+def _weights(values: Values) -> int | np.ndarray:
+    if isinstance(values, np.ndarray):
+        return values[:1].nbytes
+    return np.fromiter(map(len if set(map(type, values)) == {str} else _weight, values), np.int64)
 
 
 def _weight(value: Any) -> int:

@@ -92,7 +92,8 @@ def unify(first: Observation, second: Observation) -> Observation:
 def _observe(name: str, values: Values, wheres: Sequence[str]) -> Seen:
     examples: dict[Any, int] = {}  # the first row of each kind
     cell = None
-    for row, value in enumerate(values[:1] if isinstance(values, np.ndarray) else values):
+    are_alike = isinstance(values, np.ndarray) or set(map(type, values)) == {str}
+    for row, value in enumerate(values[:1] if are_alike else values):
         kind = type(value)
         if kind in _SELF_EVIDENT_TYPES or (kind is int and -(2**63) <= value < 2**63):
             examples.setdefault(kind, row)

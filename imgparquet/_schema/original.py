@@ -41,15 +41,15 @@ class EncodedCell:
         return decode_cell(self.field, self.data)
 
 
-class _File(NamedTuple):
+class _OriginalFile(NamedTuple):
     data: bytes
     decoded_with: DecodeOptions
     revised: Revised | None
 
 
-class _Decoded(np.ndarray):
+class _Remembering(np.ndarray):
     # NumPy copies no attributes, so any array derived from this one has no origin.
-    origin: _File | EncodedCell | None = None
+    origin: _OriginalFile | EncodedCell | None = None
     mark: tuple[Any, ...] = ()  # of its value when it was decoded
 
     @property
@@ -61,7 +61,7 @@ class _Decoded(np.ndarray):
 def remember_file(
     pixels: np.ndarray, data: bytes, options: DecodeOptions, revised: Revised | None = None
 ) -> np.ndarray:
-    return _with_origin(pixels, _File(data, options, revised), _mark_of(pixels))
+    return _with_origin(pixels, _OriginalFile(data, options, revised), _mark_of(pixels))
 
 
 def remember_cell(array: np.ndarray, cell: EncodedCell) -> np.ndarray:
@@ -70,7 +70,7 @@ def remember_cell(array: np.ndarray, cell: EncodedCell) -> np.ndarray:
 
 def original_bytes(value: object, options: DecodeOptions) -> bytes | None:
     """Return the file that decodes to exactly these pixels under these options, if it is known."""
-    if not isinstance(value, _Decoded) or not isinstance(value.origin, _File):
+    if not isinstance(value, _Remembering) or not isinstance(value.origin, _OriginalFile):
         return None
     data, decoded_with, revised = value.origin
     if decoded_with != replace(options, first_layout=decoded_with.first_layout):
@@ -80,14 +80,14 @@ def original_bytes(value: object, options: DecodeOptions) -> bytes | None:
 
 def untouched_cell(value: object) -> EncodedCell | None:
     """Return the cell of another dataset that holds exactly this value, if it is known."""
-    if isinstance(value, _Decoded) and isinstance(value.origin, EncodedCell):
+    if isinstance(value, _Remembering) and isinstance(value.origin, EncodedCell):
         return value.origin if value.mark == _mark_of(value) else None
     return value if isinstance(value, EncodedCell) else None
 
 
 def remembered_bytes(value: object) -> int:
     """Return how much a value holds beside its array."""
-    return len(value.origin.data) if isinstance(value, _Decoded) and value.origin else 0
+    return len(value.origin.data) if isinstance(value, _Remembering) and value.origin else 0
 
 
 def own_copy(value: Any, *, replaces: Any = None) -> Any:
@@ -103,13 +103,13 @@ def own_copy(value: Any, *, replaces: Any = None) -> Any:
         return make_copy() if make_copy else value
     copy = value.copy()
     for known in (value, replaces):
-        if isinstance(known, _Decoded) and known.origin and type(copy) in (np.ndarray, _Decoded):
+        if isinstance(known, _Remembering) and known.origin and type(copy) in (np.ndarray, _Remembering):
             return _with_origin(copy, known.origin, known.mark)
     return copy
 
 
-def _with_origin(array: np.ndarray, origin: _File | EncodedCell, mark: tuple[Any, ...]) -> np.ndarray:
-    tagged = array.view(_Decoded)
+def _with_origin(array: np.ndarray, origin: _OriginalFile | EncodedCell, mark: tuple[Any, ...]) -> np.ndarray:
+    tagged = array.view(_Remembering)
     tagged.origin, tagged.mark = origin, mark
     return tagged
 

@@ -15,7 +15,7 @@ from typing import IO, ClassVar, Self
 from imgparquet._fs.compression import DAMAGE, decompressed, is_compressed
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.ranges import RangeFile
-from imgparquet._sources.fetching import Fetched, Fetcher, Found, prefetched
+from imgparquet._sources.fetching import Fetched, FileFetcher, Found, prefetched
 from imgparquet._sources.file_columns import File
 from imgparquet._sources.zip_names import zip_names
 from imgparquet.errors import ImageError, ImgParquetError, SourceError
@@ -52,7 +52,7 @@ def list_archive(archive: Folder, size: int) -> Found:
 
 
 @dataclass(frozen=True)
-class _TarFetcher(Fetcher):
+class _TarFetcher(FileFetcher):
     fields: ClassVar[tuple[str, ...]] = File._fields[:3]
 
     def fetch(self, files: Sequence[File]) -> Iterator[Fetched]:
@@ -80,7 +80,7 @@ class _ZipFetcher(_TarFetcher):
 
 
 @dataclass(frozen=True)
-class _StreamFetcher(Fetcher):
+class _StreamFetcher(FileFetcher):
     """Reads a compressed tar in one pass, holding each file until its turn comes."""
 
     size: int

@@ -23,7 +23,7 @@ _PREFETCH_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
-class Fetcher:
+class FileFetcher:
     """Reads the files of a folder. It goes to workers, so it holds no listing."""
 
     folder: Folder
@@ -69,7 +69,7 @@ class Fetcher:
 class Found:
     """Everything that a source holds, images or not."""
 
-    fetcher: Fetcher
+    fetcher: FileFetcher
     files: list[File]
     ignored: int = 0  # listed, but left out of `files`
     unreadable: dict[str, str] = field(default_factory=dict)  # reasons, by the names of some `files`

@@ -14,8 +14,8 @@ from imgparquet._build.source import Source
 from imgparquet._digests.fingerprint import digest
 from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
 from imgparquet._sources.pieces import (
+    FilePiece,
     InputFiles,
-    Piece,
     contents,
     copying_seconds,
     entry_of,
@@ -40,7 +40,7 @@ def starts_like_idx(head: bytes) -> bool:
     return len(head) >= 4 and head[:2] == b"\0\0" and head[2] in _DTYPES and 0 < head[3] <= _MAX_DIMENSIONS
 
 
-class _Header(NamedTuple):
+class _IdxHeader(NamedTuple):
     dtype: np.dtype
     rows: int
     shape: tuple[int, ...]  # of one row
@@ -73,7 +73,7 @@ class _Idx(Origin):
         step = max(1, _PIECE_BYTES // row_bytes)
         slices = [
             [
-                Piece(file, header.offset(first), header.offset(min(first + step, cut.stop)), first)
+                FilePiece(file, header.offset(first), header.offset(min(first + step, cut.stop)), first)
                 for first in cut[::step]
                 for file, header in enumerate(headers)
             ]
@@ -90,7 +90,7 @@ class _Idx(Origin):
             in_memory=suits_threads(request, seconds),
         )
 
-    def _check_pair(self, images: _Header, labels: _Header) -> None:
+    def _check_pair(self, images: _IdxHeader, labels: _IdxHeader) -> None:
         image_url, label_url = (place.url_of() for place in self.places)
         if len(labels.shape) > len(images.shape):
             raise SourceError(
@@ -104,7 +104,7 @@ class _Idx(Origin):
             )
 
 
-def _checked_header(inputs: InputFiles, file: int) -> _Header:
+def _checked_header(inputs: InputFiles, file: int) -> _IdxHeader:
     """Return a file's header, once its true size agrees. Nothing is allocated on the header's word."""
     url, blocks = inputs.places[file].url_of(), inputs.blocks(file)
     head = next(blocks, b"")
@@ -133,7 +133,7 @@ def _checked_header(inputs: InputFiles, file: int) -> _Header:
     return header
 
 
-def _parse_header(url: str, head: bytes) -> _Header:
+def _parse_header(url: str, head: bytes) -> _IdxHeader:
     if not starts_like_idx(head):
         found = f"starts with {head[:8]!r}" if head else "is empty"
         raise SourceError(
@@ -149,10 +149,10 @@ def _parse_header(url: str, head: bytes) -> _Header:
             f"{url!r} holds no values: its header has a size of 0 at offset {4 + 4 * sizes.index(0)}. "
             "Give a file with data."
         )
-    return _Header(np.dtype(_DTYPES[head[2]]), sizes[0], tuple(sizes[1:]))
+    return _IdxHeader(np.dtype(_DTYPES[head[2]]), sizes[0], tuple(sizes[1:]))
 
 
-def _read(places: Sequence[Folder], headers: Sequence[_Header], part: Any) -> Iterator[Chunk]:
+def _read(places: Sequence[Folder], headers: Sequence[_IdxHeader], part: Any) -> Iterator[Chunk]:
     names = ("image", "label")[: len(headers)]
     columns: list[Any] = []
     for piece, data in contents(places, part):

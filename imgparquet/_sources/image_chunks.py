@@ -14,13 +14,14 @@ from imgparquet._images.geometry import affine
 from imgparquet._images.options import DecodeOptions, decode_options
 from imgparquet._schema.codecs import Codec, CompressedImageCodec, NdarrayCodec, image_file_codec
 from imgparquet._schema.original import remember_file
-from imgparquet._sources.fetching import Fetched, Fetcher
+from imgparquet._sources.fetching import Fetched, FileFetcher
 from imgparquet._sources.file_columns import files_in, numbers_in, path_of
 from imgparquet.errors import ImageError, MissingExtraError, OptionError
 
 if TYPE_CHECKING:
     from imgparquet._tables.table import Table
 
+_STACKED_BYTES = 2**14
 _STORES = ("array", "original", "jpeg", "png")
 
 
@@ -56,7 +57,7 @@ class ImageChunks:
     """Reads a slice of an inventory. It goes to workers, so it holds no listing."""
 
     settings: ImageSettings
-    fetchers: dict[str, Fetcher]  # for "image", and perhaps "mask"
+    fetchers: dict[str, FileFetcher]  # for "image", and perhaps "mask"
     others: "Table | None"  # attached columns; a slice's "row" says which of their rows is each image's
 
     def __call__(self, part: pa.Table) -> Iterator[Chunk]:
@@ -67,7 +68,7 @@ class ImageChunks:
         masks = (
             self.fetchers["mask"].fetch(files_in(part, "mask")) if "mask" in self.fetchers else repeat(None)
         )
-        pending, size = _Pending(), 0
+        pending, size = _Unchunked(), 0
         for position, (file, data, mask) in enumerate(
             zip(files, self.fetchers["image"].fetch(files), masks, strict=False)
         ):
@@ -96,10 +97,10 @@ class ImageChunks:
             size += file.size
             if size >= CHUNK_BYTES or len(pending.paths) >= CHUNK_ROWS:
                 yield self._chunk(pending, part)
-                pending, size = _Pending(), 0
+                pending, size = _Unchunked(), 0
         yield self._chunk(pending, part)
 
-    def _add_mask(self, pending: "_Pending", data: Fetched, path: str, image_size: tuple[int, int]) -> int:
+    def _add_mask(self, pending: "_Unchunked", data: Fetched, path: str, image_size: tuple[int, int]) -> int:
         """Return the size of the decoded mask."""
         from imgparquet._images.masks import decode_mask
 
@@ -120,8 +121,8 @@ class ImageChunks:
             pending.doubts.append(Doubt(path, doubt))
         return mask.nbytes
 
-    def _chunk(self, pending: "_Pending", part: pa.Table) -> Chunk:
-        columns: dict[str, Values] = {"image": pending.images, "path": pending.paths}
+    def _chunk(self, pending: "_Unchunked", part: pa.Table) -> Chunk:
+        columns: dict[str, Values] = {"image": _stacked(pending.images), "path": pending.paths}
         if "label" in part.column_names:
             columns["label"] = numbers_in(part, "label")[pending.positions]
         if "mask" in self.fetchers:
@@ -138,7 +139,7 @@ class ImageChunks:
 
 
 @dataclass(slots=True)
-class _Pending:
+class _Unchunked:
     """What a task has decoded since its last chunk."""
 
     positions: list[int] = field(default_factory=list)  # in the slice
@@ -148,6 +149,13 @@ class _Pending:
     original_sizes: list[tuple[int, int]] = field(default_factory=list)
     rejections: list[Rejection] = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)
+
+
+def _stacked(images: list[np.ndarray]) -> Values:
+    """Small images that are all alike are quicker to check and encode as one array."""
+    is_alike = len({(type(image), image.dtype, image.shape) for image in images}) == 1
+    is_small = is_alike and type(images[0]) is np.ndarray and images[0].nbytes <= _STACKED_BYTES
+    return np.array(images) if is_small else images
 
 
 def _cannot_decode(error: ImportError | MemoryError, what: str) -> Exception:

@@ -15,7 +15,7 @@ from imgparquet._build.chunk import CHUNK_ROWS, Rejection
 from imgparquet._build.origin import Listing, Origin, Request
 from imgparquet._digests.fingerprint import digest
 from imgparquet._schema.unischema import Hint
-from imgparquet._sources.fetching import Fetcher, Found
+from imgparquet._sources.fetching import FileFetcher, Found
 from imgparquet._sources.file_columns import (
     File,
     file_columns,
@@ -44,14 +44,14 @@ class Inventory:
     def __init__(self, images: Found) -> None:
         self.paths = [path_of(file.name) for file in images.files]
         self.columns: dict[str, pa.Array] = {}
-        self.fetchers: dict[str, Fetcher] = {}
+        self.fetchers: dict[str, FileFetcher] = {}
         self.identities = dict.fromkeys(("image", "mask"), _identity([]))
         self.labels = Labels()
         self.reasons = unreadable_in(images)
         self.ignored, self.notes = images.ignored, list(images.notes)
         self.attach_files("image", images.files, images.fetcher)
 
-    def attach_files(self, role: str, files: Sequence[File], fetcher: Fetcher) -> None:
+    def attach_files(self, role: str, files: Sequence[File], fetcher: FileFetcher) -> None:
         """Give each image a file, which its task will fetch."""
         self.columns |= file_columns(role, files, fetcher.fields)
         self.fetchers[role] = fetcher

@@ -20,8 +20,8 @@ from imgparquet._digests.fingerprint import digest
 from imgparquet._fs.folder import Entry, Folder, StorageOptions, Url, open_folder
 from imgparquet._sources.libsvm_text import MAX_FEATURES, Parser, data_lines
 from imgparquet._sources.pieces import (
+    FilePiece,
     InputFiles,
-    Piece,
     contents,
     copying_seconds,
     entry_of,
@@ -117,14 +117,14 @@ class _Libsvm(Origin):
 
 @dataclass
 class _Scan:
-    pieces: list[tuple[Piece, range]] = field(default_factory=list)  # each with the numbers of its rows
+    pieces: list[tuple[FilePiece, range]] = field(default_factory=list)  # each with the numbers of its rows
     rows: int = 0
     text_bytes: int = 0
     width: int = 0
     widest: tuple[Parser, int] | None = None  # a file and a line number
     whole_labels: bool = True
 
-    def add(self, piece: Piece, lines: list[bytes], parser: Parser) -> None:
+    def add(self, piece: FilePiece, lines: list[bytes], parser: Parser) -> None:
         first_row = self.rows
         for line in data_lines(lines, piece.first):
             self.rows += 1
@@ -146,7 +146,7 @@ def _files_at(place: Folder) -> tuple[list[tuple[Folder, Entry]], int]:
     return [(place.child(entry.name), entry) for entry in shown], len(found) - len(shown)
 
 
-def _whole_lines(inputs: InputFiles, file: int, parser: Parser) -> Iterator[tuple[Piece, list[bytes]]]:
+def _whole_lines(inputs: InputFiles, file: int, parser: Parser) -> Iterator[tuple[FilePiece, list[bytes]]]:
     """Yield a file in pieces that end where a line does, each with its lines."""
     pending = bytearray()
     start, line_number = 0, 1
@@ -163,16 +163,16 @@ def _whole_lines(inputs: InputFiles, file: int, parser: Parser) -> Iterator[tupl
         if after_lines or not block:
             size = len(pending) - len(block) + after_lines
             lines = bytes(pending[:size]).splitlines()
-            yield Piece(file, start, start + size, line_number), lines
+            yield FilePiece(file, start, start + size, line_number), lines
             del pending[:size]
             start, line_number = start + size, line_number + len(lines)
         elif len(pending) > _MAX_LINE_BYTES:
             raise parser.fault(line_number, "it is longer than the limit of 256 MiB. Give one row a line.")
 
 
-def _slices(inputs: InputFiles, scan: _Scan, cuts: Sequence[range]) -> list[list[Piece]]:
+def _slices(inputs: InputFiles, scan: _Scan, cuts: Sequence[range]) -> list[list[FilePiece]]:
     starts = [cut.start for cut in cuts]
-    slices: list[list[Piece]] = [[] for _ in cuts]
+    slices: list[list[FilePiece]] = [[] for _ in cuts]
     for piece, rows in scan.pieces:
         after_first = bisect_right(starts, rows.start)
         inner = [start - rows.start for start in starts[after_first : bisect_left(starts, rows.stop)]]
@@ -181,12 +181,12 @@ def _slices(inputs: InputFiles, scan: _Scan, cuts: Sequence[range]) -> list[list
     return slices
 
 
-def _split(inputs: InputFiles, piece: Piece, before_rows: Sequence[int]) -> list[Piece]:
+def _split(inputs: InputFiles, piece: FilePiece, before_rows: Sequence[int]) -> list[FilePiece]:
     lines = inputs.read(piece).splitlines(keepends=True)
     offsets = list(accumulate(map(len, lines), initial=piece.start))
     line_of_row = [line.number for line in data_lines(lines, 0)]
     bounds = [0, *(line_of_row[row] for row in before_rows), len(lines)]
-    return [Piece(piece.file, offsets[a], offsets[b], piece.first + a) for a, b in pairwise(bounds)]
+    return [FilePiece(piece.file, offsets[a], offsets[b], piece.first + a) for a, b in pairwise(bounds)]
 
 
 def _read(places: Sequence[Folder], parsers: Sequence[Parser], label_type: Any, part: Any) -> Iterator[Chunk]:

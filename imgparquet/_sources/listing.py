@@ -12,7 +12,7 @@ from typing import NamedTuple
 from imgparquet._fs.folder import Entry, Folder, open_folder
 from imgparquet._fs.names import has_image_extension, is_image
 from imgparquet._images.options import IMAGE_EXTENSIONS
-from imgparquet._sources.fetching import Fetcher, Found
+from imgparquet._sources.fetching import FileFetcher, Found
 from imgparquet._sources.file_columns import File
 from imgparquet._text import counted, printable
 from imgparquet.errors import NotFoundError, OptionError, SourceError
@@ -41,7 +41,7 @@ def find_files(
     elif (entry := places.stat()) is None:
         base, found = _find_matches(places)
     elif entry.is_folder:
-        base, found = places, Found(Fetcher(places), _files(places.walk()))
+        base, found = places, Found(FileFetcher(places), _files(places.walk()))
     elif has_image_extension(places.url):
         base, found = _find_listed([places], class_folders)
     else:
@@ -116,7 +116,7 @@ def _find_listed(places: Sequence[Folder], class_folders: bool) -> tuple[Folder,
         return list(_expand(base, entry))
 
     entries = {entry.name: entry for entries in base.each(look_at, urls) for entry in entries}
-    return base, Found(Fetcher(base), _files(entries.values()), ignored=len(places) - len(urls))
+    return base, Found(FileFetcher(base), _files(entries.values()), ignored=len(places) - len(urls))
 
 
 def _find_matches(pattern: Folder) -> tuple[Folder, Found]:
@@ -133,7 +133,7 @@ def _find_matches(pattern: Folder) -> tuple[Folder, Found]:
     entries = list(_matches(base, parts[first:]))
     if not entries:
         raise NotFoundError(f"No file is at, or matches, {pattern.url_of()!r}. Check the path.")
-    return base, Found(Fetcher(base), _files(entries))
+    return base, Found(FileFetcher(base), _files(entries))
 
 
 def _refuse_signed_image(place: Folder) -> None:
@@ -198,7 +198,7 @@ def _move_root(found: Found, base: Folder, root: Folder) -> Found:
                 "Give as root a folder that holds all the files."
             )
         found.files[index] = file._replace(name=url.removeprefix(new))
-    found.fetcher = Fetcher(root)
+    found.fetcher = FileFetcher(root)
     return found
 
 

@@ -16,6 +16,7 @@ import pyarrow as pa
 from imgparquet._build.origin import Request
 from imgparquet._fs.compression import DAMAGE, decompressed
 from imgparquet._fs.folder import Entry, Folder
+from imgparquet._fs.ranges import RangeFile
 from imgparquet._fs.retry import storage_error
 from imgparquet._sources.file_columns import bytes_column, number_column, numbers_in
 from imgparquet.errors import ImgParquetError, NotFoundError, SourceError
@@ -27,14 +28,14 @@ _MAX_TRAVELLING_BYTES = 300 * 2**20
 _WORTH_PROCESSES_SECONDS = 2
 
 
-class Piece(NamedTuple):
+class FilePiece(NamedTuple):
     file: int  # its place among the inputs
     start: int  # offsets count uncompressed bytes
     end: int
     first: int  # the number of its first row or line
 
 
-Contents = Iterator[tuple[Piece, bytes]]
+Contents = Iterator[tuple[FilePiece, bytes]]
 
 
 def entry_of(place: Folder) -> Entry:
@@ -65,7 +66,7 @@ class InputFiles:
 
     def blocks(self, file: int) -> Iterator[bytes]:
         """Yield a file's uncompressed bytes. Finish with one file before starting the next."""
-        buffered = io.BufferedReader(_Ranges(self.places[file], self.sizes[file]), _REQUEST_BYTES)
+        buffered = io.BufferedReader(_Ranges(self.places[file], "", self.sizes[file]), _REQUEST_BYTES)
         stream = decompressed(buffered, buffered.peek())
         offset = 0
         with stream:
@@ -78,7 +79,7 @@ class InputFiles:
     def is_compressed(self, file: int) -> bool:
         return file in self._scratch_start
 
-    def read(self, piece: Piece) -> bytes:
+    def read(self, piece: FilePiece) -> bytes:
         if self._scratch is None or not self.is_compressed(piece.file):
             return _fetch(self.places[piece.file], piece.start, piece.end)
         self._scratch.seek(self._scratch_start[piece.file] + piece.start)
@@ -87,7 +88,7 @@ class InputFiles:
     def needed_by_workers(self) -> list[Folder]:
         return [place for file, place in enumerate(self.places) if not self.is_compressed(file)][:1]
 
-    def pack(self, slices: list[list[Piece]], request: Request) -> tuple[Iterable[Any], bool]:
+    def pack(self, slices: list[list[FilePiece]], request: Request) -> tuple[Iterable[Any], bool]:
         """Return a listing's slices, which `contents` opens, and whether they must be read in turn."""
         if self._scratch is None:
             return slices, False
@@ -97,13 +98,13 @@ class InputFiles:
             return (((piece, self.read(piece)) for piece in part) for part in slices), True
         return map(self._table, slices), False
 
-    def _table(self, part: list[Piece]) -> pa.Table:
+    def _table(self, part: list[FilePiece]) -> pa.Table:
         """Return a row for each piece, with its bytes if no task could fetch them."""
         cells = [
             bytes_column([self.read(piece) if self.is_compressed(piece.file) else b""]) for piece in part
         ]
         numbers = map(number_column, np.array(part, np.int64).T)
-        return pa.Table.from_arrays([*numbers, pa.chunked_array(cells)], [*Piece._fields, "data"])
+        return pa.Table.from_arrays([*numbers, pa.chunked_array(cells)], [*FilePiece._fields, "data"])
 
     def _next_block(self, file: int, stream: IO[bytes], offset: int) -> bytes:
         try:
@@ -133,7 +134,7 @@ def contents(places: Sequence[Folder], part: Any) -> Contents:
     if isinstance(part, Iterator):
         return part
     if isinstance(part, pa.Table):
-        pieces = map(Piece, *(numbers_in(part, name).tolist() for name in Piece._fields))
+        pieces = map(FilePiece, *(numbers_in(part, name).tolist() for name in FilePiece._fields))
         cells = (cell.as_py() for cell in part["data"])
     else:
         pieces, cells = part, (b"" for _ in part)
@@ -143,21 +144,13 @@ def contents(places: Sequence[Folder], part: Any) -> Contents:
     )
 
 
-class _Ranges(io.RawIOBase):
-    """A file read by range requests, which are retried, unlike the reads of an open file."""
+class _Ranges(RangeFile):
+    """A short reply must not pass for the end of the file."""
 
-    def __init__(self, place: Folder, size: int) -> None:
-        self._place, self._size, self._offset = place, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        count = min(len(buffer), self._size - self._offset)
-        if count:
-            buffer[:count] = _fetch(self._place, self._offset, self._offset + count)
-            self._offset += count
-        return count
+    def read(self, size: int = -1) -> bytes:
+        start = self.tell()
+        end = self.seek(min(start + size, self._size) if size >= 0 else self._size)
+        return _fetch(self._folder, start, end) if end > start else b""
 
 
 def _fetch(place: Folder, start: int, end: int) -> bytes:

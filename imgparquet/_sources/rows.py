@@ -43,7 +43,7 @@ def as_source(rows: Any) -> Source:
         raise SourceError(
             f"The source must be a Source, a Dask bag, a DataFrame or an iterable of dicts, not {type(rows).__name__}."
         )
-    return Source(_Rows(rows))
+    return Source(_Dicts(rows))
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class _Bag(Origin):
 
 
 @dataclass(frozen=True)
-class _Rows(Origin):
+class _Dicts(Origin):
     rows: Iterable[Any]
 
     def list(self, request: Request) -> Listing:
