@@ -91,10 +91,12 @@ def _encode_stack(field: UnischemaField, stack: np.ndarray, wheres: Sequence[str
     header = make_header(fitted.dtype, fitted.shape[1:])
     cell_bytes = len(header) + fitted[:1].nbytes
     offsets = _offsets(field, np.full(len(fitted), cell_bytes), wheres)
-    cells = np.empty((len(fitted), cell_bytes), np.uint8)
+    # Arrow's pool reuses its pages, where malloc hands them back after each row group and faults them in again.
+    data = pa.allocate_buffer(len(fitted) * cell_bytes)
+    cells = np.frombuffer(data, np.uint8).reshape(len(fitted), cell_bytes)
     cells[:, : len(header)] = np.frombuffer(header, np.uint8)
     cells[:, len(header) :].view(fitted.dtype).reshape(fitted.shape, copy=False)[...] = fitted
-    return pa.Array.from_buffers(pa.binary(), len(cells), [None, offsets, pa.py_buffer(cells)])
+    return pa.Array.from_buffers(pa.binary(), len(cells), [None, offsets, data])
 
 
 def _encode_present(field: UnischemaField, values: Sequence[Any], wheres: Sequence[object]) -> pa.Array:
