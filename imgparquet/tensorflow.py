@@ -82,7 +82,7 @@ def dataset(ds: Dataset, **reader_options: Any) -> "tf.data.Dataset":
 
 
 @dataclass(frozen=True)
-class _Column:
+class _TensorColumn:
     name: str
     dtype: Any
     shape: tuple[int | None, ...]  # of one row
@@ -134,8 +134,10 @@ class _Column:
         return cast.astype(np.int64) if kind in "Mm" else cast
 
 
-def _columns(ds: Dataset, plan: Plan) -> dict[str, _Column]:
-    declared = {field.name: _Column(field.name, field.numpy_dtype, field.shape) for field in plan.fields}
+def _columns(ds: Dataset, plan: Plan) -> dict[str, _TensorColumn]:
+    declared = {
+        field.name: _TensorColumn(field.name, field.numpy_dtype, field.shape) for field in plan.fields
+    }
     if plan.transform is None or not len(ds):
         for field in filter(may_be_ragged, plan.fields):
             message = (
@@ -152,9 +154,9 @@ def _columns(ds: Dataset, plan: Plan) -> dict[str, _Column]:
     return {name: _observed(name, values, declared.get(name)) for name, values in sample.items()}
 
 
-def _observed(name: str, values: Any, declared: _Column | None) -> _Column:
+def _observed(name: str, values: Any, declared: _TensorColumn | None) -> _TensorColumn:
     if not isinstance(values, list):
-        return _Column(name, values.dtype, values.shape[1:])
+        return _TensorColumn(name, values.dtype, values.shape[1:])
     try:
         rows = [as_array(value, name, "a transformed row") for value in values]
     except SchemaError:
@@ -168,7 +170,7 @@ def _observed(name: str, values: Any, declared: _Column | None) -> _Column:
     if declared and all(shape_fits(row.shape, declared.shape) for row in rows):
         shapes.append(declared.shape)
     shape = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
-    return _Column(name, np.result_type(*{row.dtype for row in rows}), shape)
+    return _TensorColumn(name, np.result_type(*{row.dtype for row in rows}), shape)
 
 
 def _batch_shape(plan: Plan) -> tuple[int | None, ...]:

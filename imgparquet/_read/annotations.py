@@ -7,7 +7,7 @@ import numpy as np
 
 from imgparquet._read.crops import Crop, may_pad
 from imgparquet._read.io.cells import is_stackable
-from imgparquet._read.io.columns import Batch, Loaded, Places, Row, rows_of
+from imgparquet._read.io.columns import Batch, DecodedRow, Loaded, Places, rows_of
 from imgparquet._read.views import View
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.roles import (
@@ -82,7 +82,7 @@ class Annotations:
                 batch[name] = values
         return batch
 
-    def _follow(self, row: Row, image_size: tuple[int, ...], box: Sequence[float]) -> None:
+    def _follow(self, row: DecodedRow, image_size: tuple[int, ...], box: Sequence[float]) -> None:
         matrix = _matrix(box, self._size)
         if (affine := row.get("affine")) is not None:
             row["affine"] = (matrix @ np.vstack([affine, (0, 0, 1)])).astype(affine.dtype)
@@ -96,7 +96,7 @@ class Annotations:
             mask = mask.astype(self.fields[name].numpy_dtype, copy=False)
             row[name] = _crop_mask(mask, axis, box, self._size, _IGNORED_CLASS if name == "mask" else 0)
 
-    def _follow_boxes(self, row: Row, matrix: np.ndarray) -> None:
+    def _follow_boxes(self, row: DecodedRow, matrix: np.ndarray) -> None:
         boxes = row["boxes"]
         if boxes.size and boxes.shape[1] != 4:
             raise SchemaError(f"'boxes' has the shape {boxes.shape}, not (N, 4)")

@@ -15,8 +15,8 @@ from imgparquet._read.order.hashing import Use, Visits, hashed, key_of
 from imgparquet.errors import OptionError
 
 _ATTEMPTS = 10
-_DRAWS = np.arange(3 + 2 * _ATTEMPTS, dtype=np.uint64)
-_DRAWS_PER_REPEAT = 32
+_UNIFORMS = np.arange(3 + 2 * _ATTEMPTS, dtype=np.uint64)
+_UNIFORMS_PER_REPEAT = 32
 _MAX_PADDING = 2**16
 
 
@@ -26,7 +26,7 @@ class Crop:
     size: Any
     column: str | None
 
-    def _boxes(self, sizes: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    def _boxes(self, sizes: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
     def _may_pad(self, height: int | None, width: int | None) -> bool:
@@ -61,21 +61,21 @@ class RandomResizedCrop(Crop):
             raise OptionError(f"scale is a share of the image's area, as in (0.08, 1.0), not {self.scale!r}.")
         self._keep(scale=scale, ratio=ratio, flip=fraction("flip", self.flip))
 
-    def _boxes(self, sizes: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    def _boxes(self, sizes: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
         height, width = sizes[:, :1], sizes[:, 1:]
         (least, most), (narrowest, widest) = self.scale, self.ratio
-        area = height * width * (least + (most - least) * draws[:, 3::2])
-        ratio = narrowest * (widest / narrowest) ** draws[:, 4::2]
+        area = height * width * (least + (most - least) * uniforms[:, 3::2])
+        ratio = narrowest * (widest / narrowest) ** uniforms[:, 4::2]
         heights, widths = np.rint(np.sqrt(area / ratio)), np.rint(np.sqrt(area * ratio))
         fits = (heights <= height) & (widths <= width) & (heights * widths > 0)
         chosen = np.arange(len(sizes)), fits.argmax(axis=1)
         lengths, is_found = np.column_stack([heights[chosen], widths[chosen]]), fits[chosen]
-        corners = np.floor(draws[:, :2] * (sizes - lengths + 1))
+        corners = np.floor(uniforms[:, :2] * (sizes - lengths + 1))
         if not is_found.all():
             # The middle of the image, as large as the ratio allows.
             largest = np.clip(np.rint(np.hstack([width / narrowest, height * widest])), 1, sizes)
             lengths[~is_found], corners[~is_found] = largest[~is_found], (sizes - largest)[~is_found] // 2
-        return np.column_stack([corners, lengths, draws[:, 2] < self.flip])
+        return np.column_stack([corners, lengths, uniforms[:, 2] < self.flip])
 
 
 @dataclass(frozen=True)
@@ -99,11 +99,11 @@ class RandomCrop(Crop):
     def _may_pad(self, height: int | None, width: int | None) -> bool:
         return self.padding > 0 or bool(np.less((height or 0, width or 0), self.size).any())
 
-    def _boxes(self, sizes: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    def _boxes(self, sizes: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
         lengths = np.broadcast_to(self.size, sizes.shape)
         slack = sizes + 2 * self.padding - lengths
-        corners = np.floor(draws[:, :2] * (np.abs(slack) + 1)) + np.minimum(slack, 0) - self.padding
-        return np.column_stack([corners, lengths, draws[:, 2] < self.flip])
+        corners = np.floor(uniforms[:, :2] * (np.abs(slack) + 1)) + np.minimum(slack, 0) - self.padding
+        return np.column_stack([corners, lengths, uniforms[:, 2] < self.flip])
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class CenterCrop(Crop):
         if not self.fraction:
             raise OptionError("fraction must be above 0, or the crop would be empty.")
 
-    def _boxes(self, sizes: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    def _boxes(self, sizes: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
         size = np.array(self.size)
         lengths = np.minimum(size * (sizes / size).min(axis=1, keepdims=True), sizes) * self.fraction
         return np.column_stack([(sizes - lengths) / 2, lengths, np.zeros(len(sizes))])
@@ -132,8 +132,8 @@ class CenterCrop(Crop):
 def choose_boxes(crop: Crop, sizes: np.ndarray, visits: Visits) -> np.ndarray:
     """Return a box for each (height, width), as float64 (N, 5)."""
     seed, epoch, ids, repeats = visits
-    firsts = hashed(key_of(Use.CROP, seed, epoch), ids) + repeats.astype(np.uint64) * _DRAWS_PER_REPEAT
-    return crop._boxes(sizes, (hashed(0, firsts[:, None] + _DRAWS) >> 11) * 2.0**-53)
+    firsts = hashed(key_of(Use.CROP, seed, epoch), ids) + repeats.astype(np.uint64) * _UNIFORMS_PER_REPEAT
+    return crop._boxes(sizes, (hashed(0, firsts[:, None] + _UNIFORMS) >> 11) * 2.0**-53)
 
 
 def may_pad(crop: Crop, height: int | None, width: int | None) -> bool:

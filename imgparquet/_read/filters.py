@@ -13,7 +13,7 @@ import numpy as np
 
 from imgparquet._read.io.columns import Scalars
 from imgparquet._read.io.layout import Layout
-from imgparquet._read.io.loader import Loader
+from imgparquet._read.io.loader import RowLoader
 from imgparquet._read.order.tape import bounds_of
 from imgparquet._read.views import View
 from imgparquet._schema.codecs import ScalarCodec
@@ -80,7 +80,7 @@ def filtered(view: View, filters: Any) -> View:
     alternatives = _parse(view, filters)
     masks: dict[int, np.ndarray | None] = {}
     names = {condition.field.name: None for conditions in alternatives for condition in conditions}
-    with Loader(view.source, list(names)) as loader:
+    with RowLoader(view.source, list(names)) as loader:
         for groups in view.rows.scans(view.groups):
             open_questions = {}
             for group in groups:
@@ -107,7 +107,9 @@ def _after_partition(alternatives: list[list[_Condition]], values: dict[str, Any
     ]
 
 
-def _after_statistics(view: View, loader: Loader, questions: dict[int, list[list[_Condition]]]) -> list[int]:
+def _after_statistics(
+    view: View, loader: RowLoader, questions: dict[int, list[list[_Condition]]]
+) -> list[int]:
     layouts, unsure = loader.layouts(list(questions)), []
     for group, alternatives in questions.items():
         file, number = view.source.locate(group)
@@ -118,7 +120,7 @@ def _after_statistics(view: View, loader: Loader, questions: dict[int, list[list
 
 
 def _evaluate(
-    view: View, loader: Loader, alternatives: list[list[_Condition]], groups: list[int]
+    view: View, loader: RowLoader, alternatives: list[list[_Condition]], groups: list[int]
 ) -> dict[int, np.ndarray]:
     columns: dict[str, Any] = loader.load(np.concatenate([view.rows.rows_in(g) for g in groups])).columns
     matches = np.any(

@@ -12,11 +12,11 @@ import numpy as np
 
 from imgparquet._read.io.cells import Allocate, recycled
 from imgparquet._read.io.columns import Batch, Loaded, Places, anywhere, end_to_end, rows_of
-from imgparquet._read.io.loader import KeepingLoader, Loader
+from imgparquet._read.io.loader import KeepingLoader, RowLoader
 from imgparquet._read.order import Window
 from imgparquet._read.order.hashing import Visits
 from imgparquet._read.plan import Plan
-from imgparquet._read.threads import Pending, Pool, close_pools, closed_error
+from imgparquet._read.threads import PendingCall, Pool, close_pools, closed_error
 from imgparquet._read.transform import stack_transformed, transform_rows
 from imgparquet._schema.decoding import Column
 from imgparquet._schema.unischema import fixed_cell, is_scalar
@@ -161,10 +161,10 @@ class _LoadedWindow(NamedTuple):
     warning: str | None
 
 
-class _Piece(NamedTuple):
+class _BatchPiece(NamedTuple):
     """What one thread makes: rows `start:stop` of a window, which are those from `first` on in their batch."""
 
-    window: Pending[_LoadedWindow]
+    window: PendingCall[_LoadedWindow]
     epoch: int
     start: int
     stop: int
@@ -176,7 +176,7 @@ class _Stream:
     def __init__(self, plan: Plan, allocate: Allocate | None) -> None:
         self._plan, self._allocate = plan, allocate
         self._piece_rows, self._ahead = _piece_rows_and_ahead(plan)
-        make_loader = KeepingLoader if plan.keeps_mappings else partial(Loader, verify=plan.verify)
+        make_loader = KeepingLoader if plan.keeps_mappings else partial(RowLoader, verify=plan.verify)
         self._loaders = [
             make_loader(source, plan.view.columns, threads=plan.threads) for source in plan.sources
         ]
@@ -216,7 +216,7 @@ class _Stream:
             warning = mixing_warning(plan.view, loaded, plan.batch_size, plan.schedule.world_size)
         return _LoadedWindow(loaded, delivery, end_to_end([draw.repeats for draw in draws]), warning)
 
-    def _pieces(self, loads: Iterator[tuple[Window, Pending[_LoadedWindow]]]) -> Iterator[_Piece]:
+    def _pieces(self, loads: Iterator[tuple[Window, PendingCall[_LoadedWindow]]]) -> Iterator[_BatchPiece]:
         """Cut windows into pieces. Taking the next of `loads` starts to load it."""
         plan, most = self._plan, self._piece_rows
         is_local = all(source.is_local for source in plan.sources)
@@ -234,12 +234,12 @@ class _Stream:
                 for start in range(max(begin, 0), stop, most):
                     if plan.threads and not upcoming and start >= load_next_at:
                         upcoming = next(loads, None)
-                    yield _Piece(
+                    yield _BatchPiece(
                         loading, window.epoch, start, min(start + most, stop), assembly, start - begin
                     )
             current = upcoming or next(loads, None)
 
-    def _make(self, piece: _Piece) -> tuple[Any, _Assembly | None, str | None]:
+    def _make(self, piece: _BatchPiece) -> tuple[Any, _Assembly | None, str | None]:
         """Return the piece's rows, its assembly if this is the last piece of that, and any warning."""
         plan, (window, epoch, start, stop, assembly, first) = self._plan, piece
         loaded, delivery, repeats, warning = window.result()

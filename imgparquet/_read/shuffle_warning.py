@@ -3,7 +3,7 @@
 import numpy as np
 
 from imgparquet._read.io.columns import Loaded, Scalars, equal_neighbours
-from imgparquet._read.io.loader import Loader
+from imgparquet._read.io.loader import RowLoader
 from imgparquet._read.views import View
 from imgparquet._schema.dtypes import kind_of
 
@@ -40,7 +40,7 @@ def mixing_warning(view: View, loaded: Loaded, batch_size: int | None, world_siz
 
 def _sample(view: View, name: str) -> np.ndarray:
     """Return a few labels from all over the view, which may have just one class on purpose."""
-    with Loader(view.source, [name]) as loader:
+    with RowLoader(view.source, [name]) as loader:
         rows = view.rows.at_sorted(np.linspace(0, len(view.rows) - 1, _SAMPLED_ROWS, dtype=np.int64))
         return np.asarray(loader.load(rows).take(np.arange(len(rows)))[name])
 
@@ -63,15 +63,15 @@ def _loses_classes(labels: np.ndarray, in_second: np.ndarray, batch_size: int | 
     rows = min(map(len, halves))
     if not rows:
         return False
-    draws = min(batch_size if batch_size and batch_size > 1 else _USUAL_BATCH, rows)
-    loss = 1 - sum(_distinct(half, draws) for half in halves) / 2 / _distinct(labels, draws)
+    batch_rows = min(batch_size if batch_size and batch_size > 1 else _USUAL_BATCH, rows)
+    loss = 1 - sum(_distinct(half, batch_rows) for half in halves) / 2 / _distinct(labels, batch_rows)
     chance = rows**-0.5
     return loss > _TOLERATED_LOSS + chance
 
 
-def _distinct(labels: np.ndarray, draws: int) -> float:
+def _distinct(labels: np.ndarray, batch_rows: int) -> float:
     """Return the expected number of classes among so many rows, drawn without replacement."""
     counts, classes = np.unique(np.unique(labels, return_counts=True)[1], return_counts=True)
-    left = len(labels) - np.arange(draws)
+    left = len(labels) - np.arange(batch_rows)
     missed = [np.prod(np.maximum(left - count, 0) / left) for count in counts.tolist()]
     return float(classes @ (1 - np.array(missed)))

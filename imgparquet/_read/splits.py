@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from imgparquet._check import whole_number
 from imgparquet._read.io.columns import Scalars
-from imgparquet._read.io.loader import Loader
+from imgparquet._read.io.loader import RowLoader
 from imgparquet._read.order.hashing import Use, hashed, key_of
 from imgparquet._read.order.tape import bounds_of
 from imgparquet._read.views import View
@@ -27,7 +27,7 @@ def split_view(view: View, fractions: Any, by: Any, seed: Any) -> dict[str, View
     key = key_of(Use.SPLIT, whole_number("seed", seed), view.splits)
     columns = [] if by is None else [view.scalar_field(by, "split(by=...)").name]
     masks: dict[str, dict[int, np.ndarray]] = {name: {} for name in fractions}
-    with Loader(view.source, columns) as loader:
+    with RowLoader(view.source, columns) as loader:
         for groups in view.rows.scans(view.groups):
             rows = np.concatenate([view.rows.rows_in(group) for group in groups])
             keys = view.snapshot.row_ids(rows) if by is None else _as_integers(loader.load(rows).columns[by])

@@ -16,6 +16,7 @@ from typing import Any, Generic, TypeVar
 from imgparquet.errors import OptionError
 
 T = TypeVar("T")
+Cost = Callable[[Any], int]
 
 _IDLE_SECONDS = 0.25
 JOIN_SECONDS = 3.0  # a request or transform that hangs must not hang the program
@@ -27,7 +28,7 @@ def closed_error() -> OptionError:
     return OptionError("The reader is closed. Make a new one; state=reader.state_dict() continues this one.")
 
 
-class Pending(Generic[T]):
+class PendingCall(Generic[T]):
     _value: T
 
     def __init__(self, call: Callable[[], T]) -> None:
@@ -58,14 +59,14 @@ class Pool:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._queue: deque[Pending[Any]] = deque()
+        self._queue: deque[PendingCall[Any]] = deque()
         self._changed = threading.Condition()
         self._threads: list[threading.Thread] = []
         self._running = self._idle = 0
         self._closed = False
 
-    def submit(self, call: Callable[[], T]) -> Pending[T]:
-        pending = Pending(call)
+    def submit(self, call: Callable[[], T]) -> PendingCall[T]:
+        pending = PendingCall(call)
         with self._changed:
             if self._closed:
                 raise closed_error()
@@ -89,18 +90,25 @@ class Pool:
             results.append(call(item))
         return results
 
-    def map_ahead(self, call: Callable[[Any], T], items: Iterable[Any], ahead: int) -> Iterator[T]:
-        """Yield each result, in order, once `ahead` more calls have been started. With 0, use no thread."""
+    def map_ahead(
+        self, call: Callable[[Any], T], items: Iterable[Any], ahead: int, cost: Cost = lambda item: 1
+    ) -> Iterator[T]:
+        """Yield the results in order, having started on further items that cost up to `ahead` together.
+
+        With 0 it uses no thread.
+        """
         if not ahead:
             yield from map(call, items)
             return
-        started: deque[Pending[T]] = deque()
+        started: deque[tuple[PendingCall[T], int]] = deque()
         for item in items:
-            started.append(self.submit(partial(call, item)))
-            if len(started) > ahead:
-                yield started.popleft().result()
+            started.append((self.submit(partial(call, item)), cost(item)))
+            ahead -= started[-1][1]
+            while ahead < 0:
+                ahead += started[0][1]
+                yield started.popleft()[0].result()
         while started:
-            yield started.popleft().result()
+            yield started.popleft()[0].result()
 
     def cancel(self) -> None:
         with self._changed:
@@ -132,7 +140,7 @@ class Pool:
             pending.run()
             del pending  # its result is not ours to keep while we wait
 
-    def _next_call(self) -> Pending[Any] | None:
+    def _next_call(self) -> PendingCall[Any] | None:
         with self._changed:
             self._idle += 1
             self._changed.wait_for(lambda: self._queue or self._closed, _IDLE_SECONDS)
@@ -144,12 +152,12 @@ class Pool:
 
 
 def map_ahead(
-    call: Callable[[Any], T], items: Iterable[Any], *, threads: int, ahead: int
+    call: Callable[[Any], T], items: Iterable[Any], *, threads: int, ahead: int, cost: Cost = lambda item: 1
 ) -> Generator[T, None, None]:
     """Like `Pool.map_ahead`, on threads that end with the generator."""
     pool = Pool(threads)
     try:
-        yield from pool.map_ahead(call, items, ahead)
+        yield from pool.map_ahead(call, items, ahead, cost)
     finally:
         close_pools(pool)
 

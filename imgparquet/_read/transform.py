@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from imgparquet._read.io.cells import Allocate
-from imgparquet._read.io.columns import Batch, Loaded, Row, rows_of
+from imgparquet._read.io.columns import Batch, DecodedRow, Loaded, rows_of
 from imgparquet._read.order.hashing import Use, Visits, key_of
 from imgparquet._schema.decoding import Column
 from imgparquet._schema.unischema import UnischemaField
 from imgparquet.errors import UserFunctionError
 
-Transform = Callable[[Row, "np.random.Generator"], Mapping[str, Any]]
+Transform = Callable[[DecodedRow, "np.random.Generator"], Mapping[str, Any]]
 
 
 class Transformed(NamedTuple):
-    row: Row
+    row: DecodedRow
     loaded: Loaded
     place: int  # its index in `loaded`
     varying: set[str]  # fields with a None dimension whose shape the transform left alone

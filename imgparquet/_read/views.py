@@ -28,7 +28,7 @@ _SCAN_GROUPS = 256
 Masks = Mapping[int, np.ndarray | None]
 
 
-class Rows:
+class ViewRows:
     """Rows in storage order, as a bitmap for each row group that is only partly there."""
 
     is_in_storage_order = True
@@ -71,7 +71,7 @@ class Rows:
             return np.flatnonzero(np.unpackbits(self._bitmaps[group]).view(bool)) + self._bounds[group]
         return np.arange(self.counts[group]) + self._bounds[group]
 
-    def keeping(self, masks: Masks) -> "Rows":
+    def keeping(self, masks: Masks) -> "ViewRows":
         counts, bitmaps = np.zeros_like(self.counts), {}
         for group in masks:
             kept = self.rows_in(group)[self._mask(masks, group)] - self._bounds[group]
@@ -80,7 +80,7 @@ class Rows:
             if 0 < len(kept) < len(bits):
                 bits[kept] = True
                 bitmaps[group] = np.packbits(bits)
-        return Rows(self._bounds, counts, bitmaps)
+        return ViewRows(self._bounds, counts, bitmaps)
 
     def scans(self, groups: list[int]) -> Iterator[list[int]]:
         """Yield the row groups a few at a time, to bound the memory of a scan."""
@@ -100,7 +100,7 @@ class Rows:
         return np.ones(count, bool) if packed is None else np.unpackbits(packed, count=count).view(bool)
 
 
-class ListedRows(Rows):
+class ListedRows(ViewRows):
     """Rows in an order of the user's, perhaps with repeats."""
 
     def __init__(self, bounds: np.ndarray, rows: np.ndarray) -> None:
@@ -118,10 +118,12 @@ class ListedRows(Rows):
         return self._sorted_positions[positions]
 
     def repeats(self, positions: np.ndarray) -> np.ndarray:
-        return self._repeats[positions]
+        return super().repeats(positions) if self._repeats is None else self._repeats[positions]
 
     @cached_property
-    def _repeats(self) -> np.ndarray:
+    def _repeats(self) -> np.ndarray | None:
+        if (self._sorted[1:] != self._sorted[:-1]).all():
+            return None
         repeats = np.arange(len(self)) - self._sorted.searchsorted(self._sorted)
         return repeats.astype(np.min_scalar_type(repeats.max()))
 
@@ -134,7 +136,7 @@ class ListedRows(Rows):
     def rows_in(self, group: int) -> np.ndarray:
         return self._sorted[self.firsts[group] : self.firsts[group + 1]]
 
-    def keeping(self, masks: Masks) -> "Rows":
+    def keeping(self, masks: Masks) -> "ViewRows":
         kept = [self.rows_in(group)[self._mask(masks, group)] for group in masks]
         return ListedRows(
             self._bounds, self._rows[np.isin(self._rows, np.concatenate([self._rows[:0], *kept]))]
@@ -148,12 +150,12 @@ class ListedRows(Rows):
 class View:
     source: RowGroups
     columns: tuple[str, ...]
-    rows: Rows
+    rows: ViewRows
     splits: int = 0  # how many led here; each hashes differently, or a split of a split would be lopsided
 
     @classmethod
     def whole(cls, source: RowGroups) -> "View":
-        return cls(source, tuple(source.schema.fields), Rows(source.bounds, source.counts, {}))
+        return cls(source, tuple(source.schema.fields), ViewRows(source.bounds, source.counts, {}))
 
     @property
     def folder(self) -> Folder:
@@ -209,7 +211,10 @@ class View:
 
     def load(self, columns: Sequence[str], positions: np.ndarray) -> tuple[Loaded, np.ndarray]:
         """Fetch the rows at any positions. Also return the index of each among those loaded."""
-        distinct, indices = np.unique(self.rows.at(positions), return_inverse=True)
+        rows = self.rows.at(positions)
+        distinct, indices = (
+            (rows, np.zeros(1, int)) if len(rows) == 1 else np.unique(rows, return_inverse=True)
+        )
         with KeepingLoader(self.source, columns, keeps_decompressed=True) as loader:
             return loader.load(distinct), indices
 

@@ -2,13 +2,13 @@
 
 import os
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 from imgparquet._fs.folder import Folder
+from imgparquet._read.threads import map_ahead
 from imgparquet._sources.file_columns import File
 from imgparquet.errors import ImageError, ImgParquetError
 
@@ -78,23 +78,14 @@ class Found:
 
 def prefetched(read: Callable[[File], Fetched], files: Sequence[File]) -> Iterator[Fetched]:
     """Yield `read(file)` in order, while threads run a bounded way ahead."""
-    from concurrent.futures import Future, ThreadPoolExecutor
-
-    pool = ThreadPoolExecutor(_CONCURRENT_REQUESTS)
-    ahead: deque[tuple[Future[Fetched], int]] = deque()
-    held = 0
-    try:
-        for file in files:
-            while ahead and (len(ahead) >= _PREFETCH_FILES or held + file.size > _PREFETCH_BYTES):
-                future, size = ahead.popleft()
-                held -= size
-                yield future.result()
-            ahead.append((pool.submit(read, file), file.size))
-            held += file.size
-        while ahead:
-            yield ahead.popleft()[0].result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    least = _PREFETCH_BYTES // _PREFETCH_FILES
+    return map_ahead(
+        read,
+        files,
+        threads=_CONCURRENT_REQUESTS,
+        ahead=_PREFETCH_BYTES,
+        cost=lambda file: max(file.size, least),
+    )
 
 
 def _open_ahead(path: str, size: int) -> int | None:

@@ -19,7 +19,7 @@ from imgparquet._read.plan import Plan
 from imgparquet._read.threads import map_ahead
 from imgparquet._torch.device_crop import DeviceCrop, device_crop
 from imgparquet._torch.normalize import Normalizer
-from imgparquet._torch.sharing import Tensors
+from imgparquet._torch.sharing import TensorBatch
 from imgparquet.errors import OptionError
 
 _BATCHES_AHEAD = 2
@@ -50,13 +50,13 @@ class Delivery:
     def allocate(self) -> Allocate | None:
         return _pinned if self._is_cuda else None
 
-    def _finish(self, batch: Tensors, device: torch.device | None) -> Tensors:
+    def _finish(self, batch: TensorBatch, device: torch.device | None) -> TensorBatch:
         if device is not None:
             send = partial(_send, device=device)
             batch = self._crop.finish(batch, send) if self._crop else send(batch)
         return self._normalizer(batch) if self._normalizer else batch
 
-    def feed(self, batches: Iterator[Tensors]) -> Generator[Tensors, None, None]:
+    def feed(self, batches: Iterator[TensorBatch]) -> Generator[TensorBatch, None, None]:
         """Yield finished batches. A thread makes them ahead, so that the training loop never waits for one."""
         if self.device is None and self._normalizer is None:
             yield from batches
@@ -66,7 +66,7 @@ class Delivery:
             with torch.cuda.device(self.device):
                 side, lock = _side_stream(torch.cuda.current_device())
 
-        def finish_next(_: None) -> Tensors | None:
+        def finish_next(_: None) -> TensorBatch | None:
             if (batch := next(batches, None)) is None or side is None:
                 return None if batch is None else self._finish(batch, self.device)
             with lock, torch.cuda.device(side.device), torch.cuda.stream(side):

@@ -25,7 +25,7 @@ from imgparquet._read.plan import Plan
 from imgparquet._schema.decoding import decode_cell
 from imgparquet._schema.roles import channels_come_first, channels_last, image_shape
 from imgparquet._schema.unischema import UnischemaField
-from imgparquet._torch.sharing import Tensors
+from imgparquet._torch.sharing import TensorBatch
 from imgparquet.errors import DamagedDatasetError, ImgParquetWarning, MissingExtraError, OptionError
 
 # A note is the box, the size of what was passed on, a JPEG's orientation or else 0, and the row's number.
@@ -84,7 +84,7 @@ class DeviceCrop:
             batch = loaded.take(indices, places, [other for other in loaded.columns if other != name])
         return batch | {name: column, _NOTES: notes}
 
-    def finish(self, batch: Tensors, send: Send) -> Tensors:
+    def finish(self, batch: TensorBatch, send: Send) -> TensorBatch:
         name, notes = self.image.name, batch[_NOTES].numpy()
         if isinstance(batch[name], list):
             images = self._finish_each(batch[name], notes, send)

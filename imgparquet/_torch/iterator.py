@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from imgparquet._read.plan import Plan
 from imgparquet._torch.delivery import Delivery
 from imgparquet._torch.ranks import EpochWatch
-from imgparquet._torch.sharing import Borrower, Tensors
+from imgparquet._torch.sharing import Borrower, TensorBatch
 from imgparquet._torch.tickets import BatchCall, Steps, Ticket, misused, tickets, uncollated
 from imgparquet._torch.trainers import AcceleratedPass, Sampler
 from imgparquet.errors import StorageError
@@ -39,7 +39,9 @@ class Workers:
         self._lock = threading.Lock()
         self._holder: weakref.ref[PassIterator] | None = None
 
-    def batches(self, plan: Plan, first: int, taker: "PassIterator | None") -> Generator[Tensors, None, None]:
+    def batches(
+        self, plan: Plan, first: int, taker: "PassIterator | None"
+    ) -> Generator[TensorBatch, None, None]:
         """Start on the steps from `first` on. Only a `taker` gets the kept workers."""
         if self._kept is not None and taker is not None:
             if self._holder and (holder := self._holder()):
@@ -65,8 +67,10 @@ class _Tickets:
         return tickets(*self.planned)
 
 
-def _keeping(batches: Iterator[Tensors], borrower: Borrower, lock: threading.Lock) -> Iterator[Tensors]:
-    def next_alone(batches: Iterator[Tensors]) -> Tensors:
+def _keeping(
+    batches: Iterator[TensorBatch], borrower: Borrower, lock: threading.Lock
+) -> Iterator[TensorBatch]:
+    def next_alone(batches: Iterator[TensorBatch]) -> TensorBatch:
         with lock:
             return next(batches)
 
@@ -82,7 +86,7 @@ def _keeping(batches: Iterator[Tensors], borrower: Borrower, lock: threading.Loc
 class PassIterator:
     """After an error, the next call tries the same batch again. `skipped` counts from the pass's very start."""
 
-    _batches: Generator[Tensors, None, None] | None = None
+    _batches: Generator[TensorBatch, None, None] | None = None
     _accelerated: AcceleratedPass | None = None
 
     def __init__(self, sampler: Sampler, workers: Workers, skipped: int | None = None) -> None:
@@ -93,7 +97,7 @@ class PassIterator:
     def __iter__(self) -> "PassIterator":
         return self
 
-    def __next__(self) -> Tensors:
+    def __next__(self) -> TensorBatch:
         if self._has_ended:
             raise StopIteration
         if self._course.is_outdated(self._pass):
@@ -152,7 +156,7 @@ def batch_calls(steps: Steps, options: dict[str, Any], sampler: Sampler) -> Iter
     running: PassIterator | None = None
     expected = 0
 
-    def take(step: int) -> Tensors:
+    def take(step: int) -> TensorBatch:
         nonlocal running, expected
         if running is None:
             workers = Workers(

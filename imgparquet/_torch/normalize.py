@@ -10,7 +10,7 @@ from imgparquet._read.cropping import image_field
 from imgparquet._read.plan import Plan
 from imgparquet._schema.roles import channels_last, image_candidates, image_shape
 from imgparquet._schema.unischema import UnischemaField
-from imgparquet._torch.sharing import Tensors
+from imgparquet._torch.sharing import TensorBatch
 from imgparquet.errors import OptionError
 
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -29,7 +29,7 @@ class Normalizer:
             self._field = plan.cropping.image if plan.cropping else image_field(plan.view, None, self._option)
             self._check_channels(self._field.name, image_shape(self._field)[2])
 
-    def __call__(self, batch: Tensors) -> Tensors:
+    def __call__(self, batch: TensorBatch) -> TensorBatch:
         field = self._field or self._field_in(batch)
         images = batch[field.name]
         if isinstance(images, list):
@@ -67,7 +67,7 @@ class Normalizer:
                 f"Pass (mean, std) with {channels} of each, or build the dataset with another color."
             )
 
-    def _field_in(self, batch: Tensors) -> UnischemaField:
+    def _field_in(self, batch: TensorBatch) -> UnischemaField:
         """Find the images under their own name, or else as the only ones that the transform returned."""
         fields = {}
         for name, value in batch.items():

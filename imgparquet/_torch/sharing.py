@@ -28,7 +28,7 @@ _WORTH_SHARING_BYTES = 2**18
 _MAX_BUFFERS = 16  # per worker
 _ALIGNMENT = 64  # also the length of a buffer's header
 
-Tensors = dict[str, Any]
+TensorBatch = dict[str, Any]
 
 
 class Borrower:

@@ -2,6 +2,7 @@ import os
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import TESTS
@@ -126,3 +127,15 @@ def test_a_bad_cache_option_is_refused(tmp_path):
     ):
         with pytest.raises(errors.OptionError, match=next(iter(options))):
             ip.open_dataset(tmp_path / "ds", **options)
+
+
+def test_the_limit_holds_where_entries_in_use_cannot_be_deleted(s3, tmp_path, monkeypatch):
+    def as_on_windows(path, missing_ok=False):
+        if path.suffix == ".chunk":
+            raise PermissionError(13, "The file is being used by another process")
+        unlink(path, missing_ok)
+
+    unlink = Path.unlink
+    monkeypatch.setattr(Path, "unlink", as_on_windows)
+    read_all(open_place(s3, cache_dir=tmp_path, cache_mb=0.35), epochs=2)
+    assert ROW < sum(path.stat().st_size for path in tmp_path.iterdir()) < 0.35 * 2**20 + 100

@@ -1,6 +1,7 @@
 import pickle
 import subprocess
 import sys
+import tracemalloc
 from functools import partial
 from itertools import islice
 
@@ -431,3 +432,50 @@ def test_a_varying_number_of_channels_is_stacked_where_it_agrees(tmp_path):
     ]
     (mixed,) = ds.reader(batch_size=70, crop=crop)
     assert [image.shape[2] for image in mixed["image"]] == [3] * 64 + [1] * 6
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        (np.uint8, (150, 140, 3)),
+        (np.uint8, (None, None)),
+        (np.uint8, (3, 150, 140)),
+        (np.float64, (150, 140)),
+    ],
+)
+def test_large_arrays_are_cropped_as_decoded_ones_are(tmp_path, dtype, shape):
+    rng = np.random.default_rng(0)
+    images = [rng.uniform(0, 255, [side or 130 + n for side in shape]).astype(dtype) for n in range(5)]
+    crops = []
+    for codec in (ip.NdarrayCodec(), ip.CompressedNdarrayCodec()):
+        schema = ip.Unischema("large", [ip.UnischemaField("image", dtype, shape, codec)])
+        rows = [{"image": image} for image in images]
+        ds = ip.write_dataset(rows, tmp_path / str(len(crops)), schema, scheduler="sync")
+        crops.append(next(ds.reader(batch_size=5, crop=ip.RandomResizedCrop(32, flip=0.5)))["image"])
+    assert np.array_equal(*crops) and crops[0].flags.writeable
+
+
+def test_a_crop_makes_no_copy_of_whole_arrays(tmp_path):
+    images = np.zeros((16, 512, 512, 3), np.uint8)
+    ds = ip.write_dataset(ip.from_arrays(image=images), tmp_path / "ds", scheduler="sync")
+    options, arrow = {"batch_size": 16, "crop": ip.RandomCrop(8), "threads": 0}, pa.default_memory_pool()
+    next(ds.reader(**options))  # a thread's buffers are made once
+    before = arrow.total_bytes_allocated()
+    tracemalloc.start()
+    try:
+        next(ds.reader(**options))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak + arrow.total_bytes_allocated() - before < images.nbytes / 4
+
+
+def test_a_large_array_with_a_damaged_header_is_not_cropped(tmp_path):
+    source = ip.from_arrays(image=np.zeros((3, 150, 140), np.uint8))
+    ds = ip.write_dataset(source, tmp_path / "ds", num_files=1, scheduler="sync")
+    (file,) = (tmp_path / "ds").glob("*.parquet")
+    whole = file.read_bytes()
+    for damaged in (b"(140, 150)", b"(150, 141)", b"(150, 140["):
+        file.write_bytes(whole.replace(b"(150, 140)", damaged, 1))
+        with pytest.raises(DamagedDatasetError, match="row 0"):
+            next(ds.reader(batch_size=3, crop=ip.RandomCrop(8)))

@@ -27,7 +27,7 @@ _MAX_ARRAY_BYTES = 2**30  # Arrow's offsets overflow at twice this
 _MAX_TEXT_WIDTH = 256
 
 Batch = dict[str, Column]
-Row = dict[str, Any]
+DecodedRow = dict[str, Any]
 # Says where a column of that name should go.
 Places = Callable[[str], Allocate | None]
 
@@ -171,7 +171,7 @@ def equal_neighbours(values: np.ndarray) -> list[slice]:
     return [slice(*pair) for pair in pairwise([0, *edges, len(values)])] if len(values) else []
 
 
-def rows_of(batch: Batch) -> list[Row]:
+def rows_of(batch: Batch) -> list[DecodedRow]:
     return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
 
 

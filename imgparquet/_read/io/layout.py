@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 # pyarrow.parquet exports the same class, but also loads the client of every cloud filesystem.
+# tests/test_read/test_private_apis.py fails if it changes.
 from pyarrow._parquet import ParquetReader
 
 from imgparquet._format.footer import CELL_SIZES_KEY, SnapshotMismatchError, check_agreement

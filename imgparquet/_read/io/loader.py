@@ -10,7 +10,7 @@ from imgparquet._format.manifest import DataFile
 from imgparquet._read.io.cells import Cells
 from imgparquet._read.io.columns import Loaded, Scalars, Stored, equal_neighbours, from_arrow, join_stored
 from imgparquet._read.io.layout import LENGTH_BYTES, Layout
-from imgparquet._read.io.row_groups import Extents, Fetcher, RowGroups, Want
+from imgparquet._read.io.row_groups import AnyFetcher, Extents, RowGroups, Want
 from imgparquet._read.threads import Pool, close_pools
 from imgparquet._schema.unischema import UnischemaField, is_scalar
 
@@ -22,7 +22,7 @@ _FOOTER_GROWTH = 10  # once parsed
 _BYTES_PER_MAPPED_CELL = 16  # its address and size
 
 
-class Loader:
+class RowLoader:
     """Fetches just what is asked for, and remembers only footers.
 
     `threads` decompress local files. Remote ones always get threads, since those mostly wait.
@@ -64,7 +64,7 @@ class Loader:
         layouts = self._requests.map(read, list(files.values()), here=self._source.is_local)
         return dict(zip(files, layouts, strict=True))
 
-    def _is_direct(self, fetcher: Fetcher, group: int) -> bool:
+    def _is_direct(self, fetcher: AnyFetcher, group: int) -> bool:
         file, number = self._source.locate(group)
         if self._verify or not (arrays := [field for field in self._fields if not is_scalar(field)]):
             return not self._verify
@@ -72,7 +72,7 @@ class Loader:
         with self._source.reading(file):
             return all(field.name in layout.leaves and layout.cells(number, field) for field in arrays)
 
-    def _layout(self, fetcher: Fetcher, file: DataFile) -> Layout:
+    def _layout(self, fetcher: AnyFetcher, file: DataFile) -> Layout:
         layout = self._source.recent.get(file.path)
         if layout is None:
             with self._source.reading(file):
@@ -80,7 +80,7 @@ class Loader:
             self._source.recent.put(file.path, layout, layout.metadata.serialized_size * _FOOTER_GROWTH)
         return layout
 
-    def _load_group(self, fetcher: Fetcher, group: int, rows: np.ndarray) -> dict[str, Stored]:
+    def _load_group(self, fetcher: AnyFetcher, group: int, rows: np.ndarray) -> dict[str, Stored]:
         file, _ = self._source.locate(group)
         columns: dict[str, Stored] = {
             field.name: Scalars.repeated(field, file.partition[field.name], len(rows))
@@ -93,13 +93,18 @@ class Loader:
         return columns
 
     def _load_chunks(
-        self, fetcher: Fetcher, file: DataFile, group: int, fields: list[UnischemaField], inside: np.ndarray
+        self,
+        fetcher: AnyFetcher,
+        file: DataFile,
+        group: int,
+        fields: list[UnischemaField],
+        inside: np.ndarray,
     ) -> dict[str, Stored]:
         direct, decompressed = self._read(fetcher, group, fields, inside)
         return direct | {name: _part_of(chunk, inside) for name, chunk in decompressed.items()}
 
     def _read(
-        self, fetcher: Fetcher, group: int, fields: list[UnischemaField], inside: np.ndarray | None
+        self, fetcher: AnyFetcher, group: int, fields: list[UnischemaField], inside: np.ndarray | None
     ) -> tuple[dict[str, Stored], dict[str, Stored]]:
         """Return the columns that have direct access, and the whole chunks of the others.
 
@@ -131,7 +136,7 @@ class Loader:
         return direct, {name: from_arrow(field, chunks[name]) for name, field in others.items()}
 
 
-class KeepingLoader(Loader):
+class KeepingLoader(RowLoader):
     """Leaves whole chunks with the source for the next loader: those of scalars, and those that are mapped.
 
     With `keeps_decompressed` it leaves all that came through Parquet too, which suits random access.
@@ -144,7 +149,12 @@ class KeepingLoader(Loader):
         self._keeps_decompressed = keeps_decompressed
 
     def _load_chunks(
-        self, fetcher: Fetcher, file: DataFile, group: int, fields: list[UnischemaField], inside: np.ndarray
+        self,
+        fetcher: AnyFetcher,
+        file: DataFile,
+        group: int,
+        fields: list[UnischemaField],
+        inside: np.ndarray,
     ) -> dict[str, Stored]:
         source, recent, stamp = self._source, self._source.recent, fetcher.stamp(file)
         kept = {field.name: recent.get((group, field.name, stamp)) for field in fields}

@@ -78,7 +78,7 @@ class RowGroups:
         plain = sum(cell.data_bytes for field in self.schema.fields.values() if (cell := fixed_cell(field)))
         return max(stored, plain, _LEAST_ROW_BYTES)
 
-    def fetcher(self, requests: Pool) -> "Fetcher":
+    def fetcher(self, requests: Pool) -> "AnyFetcher":
         return LocalFetcher(self.folder) if self.is_local else self._remote(self, requests)
 
     def groups_of(self, rows: Any) -> Any:
@@ -225,7 +225,7 @@ class RemoteFetcher:
         return _coalesced(starts, ends, _CHUNK_GAP)
 
 
-Fetcher = LocalFetcher | RemoteFetcher
+AnyFetcher = LocalFetcher | RemoteFetcher
 
 
 class _FetchedFile(RangeFile):

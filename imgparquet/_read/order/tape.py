@@ -19,8 +19,8 @@ class Shuffle:
     window: int  # rows
 
 
-class ViewRows(Protocol):
-    """What the order needs to know of a view. `views.Rows` explains it."""
+class TapeRows(Protocol):
+    """What the order needs to know of a view. `views.ViewRows` explains it."""
 
     counts: np.ndarray
     is_in_storage_order: bool
@@ -47,7 +47,7 @@ def bounds_of(counts: np.ndarray) -> np.ndarray:
 class TapeOrder:
     """The order in which every row of one view comes once in an epoch."""
 
-    rows: ViewRows
+    rows: TapeRows
     shuffle: Shuffle
     schedule: Schedule
 
