@@ -37,7 +37,7 @@ from imgparquet._interop.survey import (
 )
 from imgparquet._interop.tensors import TensorCodec
 from imgparquet._schema.codecs import ScalarCodec
-from imgparquet._schema.dtypes import common_dtype, kind_of, normalize_dtype
+from imgparquet._schema.dtypes import common_dtype, kind_of, normalize_dtype, widened
 from imgparquet._schema.unischema import Unischema, UnischemaField
 from imgparquet._text import printable
 from imgparquet.errors import ImageError, NotFoundError, SchemaError
@@ -98,7 +98,7 @@ def _declared_schema(survey: Survey, is_one_file: bool) -> tuple[str, dict[str, 
     if own := [Unischema.from_json(text) for text in sorted(survey.metadata[UNISCHEMA_KEY])]:
         fields = dict(own[0].fields)
         for schema in own[1:]:
-            fields |= {name: _widened(fields.get(name, f), f) for name, f in schema.fields.items()}
+            fields |= {name: _field_for_both(fields.get(name, f), f) for name, f in schema.fields.items()}
         return own[0].name, fields
     folder = survey.folder
     # Where parts of a folder were picked, each may be a dataset of its own.
@@ -114,19 +114,14 @@ def _declared_schema(survey: Survey, is_one_file: bool) -> tuple[str, dict[str, 
     return (schemas[0][0], {field.name: field for field in schemas[0][1]}) if schemas else ("parquet", {})
 
 
-def _widened(first: UnischemaField, second: UnischemaField) -> UnischemaField:
+def _field_for_both(first: UnischemaField, second: UnischemaField) -> UnischemaField:
     """Each of our files declares only what its own rows showed."""
-    dtype = common_dtype(first.numpy_dtype, second.numpy_dtype)
+    form = widened((first.numpy_dtype, first.shape), (second.numpy_dtype, second.shape))
     shorter, longer = sorted((first.classes or [], second.classes or []), key=len)
-    if dtype is None or len(first.shape) != len(second.shape) or shorter != longer[: len(shorter)]:
+    if form is None or shorter != longer[: len(shorter)]:
         raise SchemaError(f"These files are of different datasets: one has {first}, another {second}.")
-    return replace(
-        first,
-        numpy_dtype=dtype,
-        shape=tuple(a if a == b else None for a, b in zip(first.shape, second.shape, strict=True)),
-        nullable=first.nullable or second.nullable,
-        classes=longer or None,
-    )
+    nullable = first.nullable or second.nullable
+    return replace(first, numpy_dtype=form[0], shape=form[1], nullable=nullable, classes=longer or None)
 
 
 def _stored_fields(survey: Survey, declared: dict[str, Any]) -> dict[str, UnischemaField]:

@@ -6,6 +6,7 @@ Each footer is summarised and dropped, so many files fit in memory.
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import tee
 from math import inf
 from threading import Lock
 from typing import Any, NamedTuple
@@ -130,6 +131,7 @@ class Survey:
         self.folder = folder
         self.columns: dict[str, SurveyedColumn] = {}
         self.metadata: dict[bytes, set[bytes]] = {HUGGING_FACE_KEY: set(), UNISCHEMA_KEY: set()}
+        self.image_samples: dict[str, Iterator[bytes]] = {}
         self._lock = Lock()
         # The first file goes alone, so that it sets the order of the columns.
         remaining, summaries = iter(entries), []
@@ -197,7 +199,13 @@ def _count_leaves(arrow_type: pa.DataType) -> int:
 
 
 def sample_files(column: SurveyedColumn, survey: Survey) -> Iterator[bytes]:
-    """Yield the first image files in a column of Hugging Face's."""
+    """Yield the first image files in a column of Hugging Face's. A second caller gets them without a read."""
+    files = survey.image_samples.get(column.name) or _image_files(column, survey)
+    survey.image_samples[column.name], copy = tee(files)
+    return copy
+
+
+def _image_files(column: SurveyedColumn, survey: Survey) -> Iterator[bytes]:
     for cells in sample(column, survey, SAMPLE_IMAGES):
         yield from (cell["bytes"].as_py() or b"" for cell in cells.drop_null()[:SAMPLE_IMAGES])
 

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support import TESTS
+from support.faults import Fault, intercepted
 from support.other_tools.tensor_values import CASES, ramp
 
 import imgparquet as ip
@@ -164,6 +165,15 @@ def test_masks_after_the_first_keep_their_numbers_too(tmp_path):
     with pytest.raises(UnsupportedError, match="uint16 values that do not fit"):
         ds[21]
     assert_same(opened(tmp_path, {"mask": [png(deep), png(numbers)]})[1]["mask"], numbers.astype(np.uint16))
+
+
+def test_masks_take_no_more_reads_to_open_than_pictures(tmp_path):
+    def storage_calls(name):
+        with intercepted(spy := Fault("blip", counts=lambda operation, paths: False)):
+            opened(tmp_path, {name: [png(ramp(3, 4))]})
+        return spy.seen
+
+    assert storage_calls("mask") == storage_calls("image")
 
 
 @pytest.mark.parametrize("name", ["ray-fixed", "mixed"])
