@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import chain, compress
 from typing import Any
@@ -124,7 +124,7 @@ class Manifest:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> DataFile:
-        row_groups = self.row_groups[self.group_bounds[index] : self.group_bounds[index + 1]].tolist()
+        row_groups = self.row_groups[self.group_bounds[:-1][index] : self.group_bounds[1:][index]].tolist()
         partition = {key: values[index] for key, values in self.partitions.items()}
         return DataFile(
             self.paths[index], int(self.sizes[index]), row_groups, self.checksums[index], partition
@@ -132,6 +132,9 @@ class Manifest:
 
     def __iter__(self) -> Iterator[DataFile]:
         return map(self.__getitem__, range(len(self)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @cached_property
     def _located(self) -> dict[int, DataFile]:

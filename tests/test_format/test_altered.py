@@ -70,6 +70,7 @@ EDITS = {
     "a billion rows": counted(10**9),
     "a billion rows in no file": counted(10**9, "site=a/none.parquet"),
     "more rows than any number holds": counted(10**30),
+    "rows whose sum wraps round": lambda s: s["files"][0]["row_groups"].extend([2**52] * 2**12),
 }
 
 

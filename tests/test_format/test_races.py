@@ -211,6 +211,16 @@ def test_a_build_that_commits_just_before_a_vacuum_keeps_its_files(place):
     assert_no_litter(place)
 
 
+def test_a_vacuum_keeps_the_rows_of_an_append_that_commits_just_before_it(place):
+    write([0], place)
+    kill(lambda: write([1], place, mode="append"), is_commit)
+    with just_before(is_commit, lambda: write([2], place, mode="append")):
+        assert len(facts("vacuum", place, "--older-than", 0)["abandoned"]) == 1
+    assert [each["operation"] for each in facts("info", place)["snapshots"]] == ["create", "append", "vacuum"]
+    assert ids_in(place) == [0, 2]
+    assert_no_litter(place)
+
+
 def test_a_vacuum_takes_builds_idle_for_a_week_and_spares_one_that_is_starting(local_place):
     kill(lambda: write([1, 2], local_place), is_receipt, 1)
     (old,) = Path(local_place.url).glob("_imgparquet/build-*")
