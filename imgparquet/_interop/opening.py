@@ -227,10 +227,18 @@ def _as_first_read(field: UnischemaField, survey: Survey) -> UnischemaField | No
         size = None if None in field.shape else prod(size or 0 for size in field.shape)
         return replace(field, shape=(size,), codec=ListCodec(), nullable=column.nullable)
     if isinstance(field.codec, HuggingFaceImageCodec) and field.codec.role != "picture":
+        if field.codec.role == "mask" and all(map(_is_grey_png, sample_files(column, survey))):
+            # These have the same type as masks and as pictures, so they need no second decoding.
+            return replace(field, codec=HuggingFaceImageCodec(field.codec.color))
         return _grey_or_rgb(field, column, survey)
     if field.numpy_dtype == MICROSECONDS and column.leaves[0].is_int96:
         return replace(field, numpy_dtype=NANOSECONDS)
     return field
+
+
+def _is_grey_png(data: bytes) -> bool:
+    """Whether the header says 8 or 16 bits of grey, and no value is transparent."""
+    return data.startswith(b"\x89PNG") and data[24:26] in (b"\x08\x00", b"\x10\x00") and b"tRNS" not in data
 
 
 def _grey_or_rgb(field: UnischemaField, column: SurveyedColumn, survey: Survey) -> UnischemaField:

@@ -176,11 +176,11 @@ def test_masks_take_no_more_reads_to_open_than_pictures(tmp_path):
     assert storage_calls("mask") == storage_calls("image")
 
 
-@pytest.mark.parametrize("name", ["ray-fixed", "mixed"])
+@pytest.mark.parametrize("name", ["ray-fixed", "mixed", "grey-masks"])
 def test_a_state_that_the_first_release_saved_still_fits(name):
     """`mixed` has masks, lists of images and INT96 times, which that release read otherwise."""
     saved = json.loads((FIRST_STATES / f"{name}.json").read_text())
-    ds = ip.open_dataset(FIRST_STATES / "mixed.parquet" if name == "mixed" else TENSORS / name)
+    ds = ip.open_dataset(TENSORS / name if name == "ray-fixed" else FIRST_STATES / f"{name}.parquet")
     view = ds.select(saved["columns"])
     with view.reader(shuffle=True, seed=3, state=saved["state"]) as reader:
         rest = list(reader)
