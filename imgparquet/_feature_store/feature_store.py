@@ -1,6 +1,7 @@
 """FeatureStore: named, versioned datasets under one URL."""
 
 import builtins
+import os
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -179,6 +180,7 @@ class FeatureStore:
                 continue
             url = view_of(ds).folder.url_of()
             found: dict[str, Any] = {"kind": "dataset", "url": url}
+            url = url.replace(os.sep, "/")  # as entries spell their folders
             if owner := self._catalog.owner_of(url):
                 found = {"kind": owner.kind, "name": owner.name, "version": owner.version}
                 if split := url.partition(f"{owner.folder}/{SPLIT_COLUMN}=")[2]:

@@ -1,6 +1,7 @@
 """Signs that a folder with no snapshots holds only a part of a dataset."""
 
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,7 +17,8 @@ from imgparquet.errors import DamagedDatasetError, StorageError
 Problems = list[tuple[str, str]]
 
 _NUMBERED_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})[^/]*")
-_LAST_PARTITION = re.compile(r"(.+)/([^/=]+=[^/]*)", re.DOTALL)
+_SEPARATORS = re.escape(f"/{os.sep}")
+_LAST_PARTITION = re.compile(rf"(.+)[{_SEPARATORS}]([^{_SEPARATORS}=]+=[^{_SEPARATORS}]*)", re.DOTALL)
 
 
 def find_gaps(survey: Survey, name: str, paths: Sequence[str]) -> Problems:
