@@ -14,9 +14,9 @@ from pathlib import Path
 import harness
 import numpy as np
 from harness import verdict
-from imgparquet._build.options import DEFAULT_ROW_GROUP_MB
 
 import imgparquet as ip
+from imgparquet._build.plan import DEFAULT_ROW_GROUP_MB
 from imgparquet._format.manifest import DataFile, Manifest
 from imgparquet._format.snapshot import BuildRecord, Snapshot, create_snapshot
 from imgparquet._fs.folder import open_folder
