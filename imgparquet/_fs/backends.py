@@ -4,12 +4,13 @@ import errno
 import json
 import os
 import stat
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 from imgparquet._fs.folder import Entry, Folder, as_text, draft_beside
 from imgparquet._fs.hdfs_fork import refuse_if_forked
@@ -29,6 +30,23 @@ _NO_HARD_LINKS = (
 )
 # A rival's claim is there, or the mount cannot rename folders.
 _CLAIM_REFUSED = (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMFILE)
+
+
+class _WrittenEarly:
+    """Has the disk start on each large write at once, so that the sync at the end finds little left to do."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def write(self, data: bytes) -> int:
+        count = self._file.write(data)
+        if count >= 2**20:
+            # Linux starts writing these pages, and keeps them, since they are dirty.
+            os.posix_fadvise(self._file.fileno(), self._file.tell() - count, count, os.POSIX_FADV_DONTNEED)
+        return count
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
 
 
 class LocalFolder(Folder):
@@ -108,7 +126,7 @@ class LocalFolder(Folder):
     def writing(self, name: str) -> Iterator[IO[bytes]]:
         try:
             with self._call("write", name, lambda path: open(self._with_parent(path), "wb")) as file:
-                yield file
+                yield cast(IO[bytes], _WrittenEarly(file)) if sys.platform == "linux" else file
                 _flush_to_disk(file)
         except ImgParquetError:
             raise
