@@ -10,7 +10,7 @@ import numpy as np
 
 from imgparquet._build.chunk import Chunk, Values
 from imgparquet._schema.codecs import ImageFileCodec, NdarrayCodec, ScalarCodec
-from imgparquet._schema.dtypes import common_dtype, dtype_name, kind_of, normalize_dtype
+from imgparquet._schema.dtypes import dtype_name, kind_of, normalize_dtype, widened
 from imgparquet._schema.original import EncodedCell, untouched_cell
 from imgparquet._schema.revision import revised, revision_of
 from imgparquet._schema.unischema import Hint, Unischema, UnischemaField, field_from_dict, field_to_dict
@@ -137,13 +137,10 @@ def _unify_column(name: str, first: Seen, second: Seen) -> Seen:
         first, second = second, first
     dtype, shape = first.dtype, tuple(first.shape)
     if dtype is not None and second.dtype is not None:
-        common = common_dtype(normalize_dtype(dtype), normalize_dtype(second.dtype))
-        if common is None or len(shape) != len(second.shape):
+        both = widened((normalize_dtype(dtype), shape), (normalize_dtype(second.dtype), second.shape))
+        if both is None:
             raise _conflict(name, first, second)
-        dtype = dtype_name(common)
-        shape = tuple(
-            size if size == other else None for size, other in zip(shape, second.shape, strict=True)
-        )
+        dtype, shape = dtype_name(both[0]), both[1]
     had_empty_list = first.had_empty_list or second.had_empty_list
     if dtype is not None and had_empty_list:
         if not shape:
