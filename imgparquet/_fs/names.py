@@ -1,5 +1,7 @@
 """What a file's name says: whether it is an image, and whether it is hidden."""
 
+from functools import lru_cache
+
 from imgparquet._images.options import IMAGE_EXTENSIONS
 
 # Where operating systems and file servers keep thumbnails, snapshots and deleted files.
@@ -18,9 +20,13 @@ def has_image_extension(name: str) -> bool:
 
 
 def is_image(name: str) -> bool:
-    return has_image_extension(name) and not is_hidden(name)
+    folder, _, file = name.rpartition("/")
+    return has_image_extension(file) and not file.startswith(".") and not _is_hidden_folder(folder)
 
 
 def is_hidden(name: str) -> bool:
     """Whether this, or a folder above it, starts with a dot or belongs to the system."""
     return "/." in "/" + name or not _SYSTEM_FOLDERS.isdisjoint(name.lower().split("/"))
+
+
+_is_hidden_folder = lru_cache(maxsize=4096)(is_hidden)  # asked once for each of its files

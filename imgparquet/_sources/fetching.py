@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -18,6 +17,7 @@ Fetched = bytes | ImageError
 _CONCURRENT_REQUESTS = 32
 _OPEN_AHEAD_FILES = 32
 _OPEN_AHEAD_BYTES = 8 * 2**20
+_READ_BYTES = os.O_RDONLY | getattr(os, "O_BINARY", 0)  # Windows would change line ends
 _PREFETCH_FILES = 256
 _PREFETCH_BYTES = 64 * 2**20
 
@@ -93,8 +93,10 @@ def _open_ahead(path: str, size: int) -> int | None:
     if not size:
         return None  # opening a pipe would wait for ever
     descriptor = None
-    with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY)
+    try:
+        descriptor = os.open(path, _READ_BYTES)
         if sys.platform == "linux":
             os.posix_fadvise(descriptor, 0, min(size, _OPEN_AHEAD_BYTES), os.POSIX_FADV_WILLNEED)
+    except OSError:
+        pass  # the careful read explains it
     return descriptor

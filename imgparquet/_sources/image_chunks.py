@@ -1,27 +1,27 @@
 """The decode stage of every source of images: its settings, and the task's way from a slice to chunks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import islice, repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from imgparquet._build.chunk import CHUNK_BYTES, CHUNK_ROWS, Chunk, Doubt, Rejection, Values
+from imgparquet._build.chunk import CHUNK_BYTES, Chunk, Doubt, Rejection, Values
 from imgparquet._check import flag, one_of, whole_number
 from imgparquet._images.geometry import affine
 from imgparquet._images.options import DecodeOptions, decode_options
 from imgparquet._schema.codecs import Codec, CompressedImageCodec, NdarrayCodec, image_file_codec
 from imgparquet._schema.original import remember_file
 from imgparquet._sources.fetching import Fetched, FileFetcher
-from imgparquet._sources.file_columns import files_in, numbers_in, path_of
+from imgparquet._sources.file_columns import File, files_in, numbers_in, path_of
 from imgparquet.errors import ImageError, MissingExtraError, OptionError
 
 if TYPE_CHECKING:
     from imgparquet._tables.table import Table
 
-_STACKED_BYTES = 2**14
+_FILES_AT_ONCE = 1024
 _STORES = ("array", "original", "jpeg", "png")
 
 
@@ -61,17 +61,36 @@ class ImageChunks:
     others: "Table | None"  # attached columns; a slice's "row" says which of their rows is each image's
 
     def __call__(self, part: pa.Table) -> Iterator[Chunk]:
-        from imgparquet._images.decode import decode
+        from imgparquet._images.small_pngs import SMALL_BYTES, decode_together
 
-        files, options = files_in(part, "image"), self.settings.decoding
-        keeps_files = self.settings.store == "original"
+        files = files_in(part, "image")
+        images = self.fetchers["image"].fetch(files)
         masks = (
             self.fetchers["mask"].fetch(files_in(part, "mask")) if "mask" in self.fetchers else repeat(None)
         )
+        needs_only_pixels = self.settings.store != "original" and "mask" not in self.fetchers
+        for start in range(0, len(files), _FILES_AT_ONCE):
+            some = files[start : start + _FILES_AT_ONCE]
+            rows, stack = part.slice(start, len(some)), None
+            fetched: Iterable[Fetched] = islice(images, len(some))
+            if needs_only_pixels and numbers_in(rows, "image size").max() <= SMALL_BYTES:
+                fetched = list(fetched)
+                stack = decode_together(fetched, self.settings.decoding)
+            if stack is None:
+                yield from self._one_by_one(zip(some, fetched, masks, strict=False), rows)
+            else:
+                paths, sizes = [path_of(file.name) for file in some], [stack.shape[1:3]] * len(some)
+                yield self._chunk(stack, _Unchunked(list(range(len(some))), paths, sizes), rows)
+
+    def _one_by_one(
+        self, fetched: Iterable[tuple[File, Fetched, Fetched | None]], part: pa.Table
+    ) -> Iterator[Chunk]:
+        from imgparquet._images.decode import decode
+
+        options, keeps_files = self.settings.decoding, self.settings.store == "original"
+        images: list[np.ndarray] = []
         pending, size = _Unchunked(), 0
-        for position, (file, data, mask) in enumerate(
-            zip(files, self.fetchers["image"].fetch(files), masks, strict=False)
-        ):
+        for position, (file, data, mask) in enumerate(fetched):
             path = path_of(file.name)
             try:
                 if isinstance(data, ImageError):
@@ -84,9 +103,7 @@ class ImageChunks:
             except ImageError as error:
                 pending.rejections.append(Rejection(path, str(error)))
             else:
-                pending.images.append(
-                    remember_file(pixels, data, options, revised) if keeps_files else pixels
-                )
+                images.append(remember_file(pixels, data, options, revised) if keeps_files else pixels)
                 pending.paths.append(path)
                 pending.positions.append(position)
                 pending.original_sizes.append(original_size)
@@ -95,10 +112,10 @@ class ImageChunks:
                     pending.doubts.append(Doubt(path, doubt))
             # Files count as well as pixels, so that a task soon notices when its build has been stopped.
             size += file.size
-            if size >= CHUNK_BYTES or len(pending.paths) >= CHUNK_ROWS:
-                yield self._chunk(pending, part)
-                pending, size = _Unchunked(), 0
-        yield self._chunk(pending, part)
+            if size >= CHUNK_BYTES:
+                yield self._chunk(images, pending, part)
+                images, pending, size = [], _Unchunked(), 0
+        yield self._chunk(images, pending, part)
 
     def _add_mask(self, pending: "_Unchunked", data: Fetched, path: str, image_size: tuple[int, int]) -> int:
         """Return the size of the decoded mask."""
@@ -121,8 +138,8 @@ class ImageChunks:
             pending.doubts.append(Doubt(path, doubt))
         return mask.nbytes
 
-    def _chunk(self, pending: "_Unchunked", part: pa.Table) -> Chunk:
-        columns: dict[str, Values] = {"image": _stacked(pending.images), "path": pending.paths}
+    def _chunk(self, images: Values, pending: "_Unchunked", part: pa.Table) -> Chunk:
+        columns: dict[str, Values] = {"image": images, "path": pending.paths}
         if "label" in part.column_names:
             columns["label"] = numbers_in(part, "label")[pending.positions]
         if "mask" in self.fetchers:
@@ -140,22 +157,14 @@ class ImageChunks:
 
 @dataclass(slots=True)
 class _Unchunked:
-    """What a task has decoded since its last chunk."""
+    """What goes with the images that a task has decoded since its last chunk."""
 
-    positions: list[int] = field(default_factory=list)  # in the slice
+    positions: list[int] = field(default_factory=list)
     paths: list[str] = field(default_factory=list)
-    images: list[np.ndarray] = field(default_factory=list)
+    original_sizes: list[Any] = field(default_factory=list)
     masks: list[np.ndarray] = field(default_factory=list)
-    original_sizes: list[tuple[int, int]] = field(default_factory=list)
     rejections: list[Rejection] = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)
-
-
-def _stacked(images: list[np.ndarray]) -> Values:
-    """Small images that are all alike are quicker to check and encode as one array."""
-    is_alike = len({(type(image), image.dtype, image.shape) for image in images}) == 1
-    is_small = is_alike and type(images[0]) is np.ndarray and images[0].nbytes <= _STACKED_BYTES
-    return np.array(images) if is_small else images
 
 
 def _cannot_decode(error: ImportError | MemoryError, what: str) -> Exception:

@@ -19,7 +19,6 @@ from imgparquet._sources.fetching import FileFetcher, Found
 from imgparquet._sources.file_columns import (
     File,
     file_columns,
-    names_in,
     number_column,
     numbers_in,
     path_of,
@@ -42,7 +41,8 @@ class Inventory:
     """The attach stage. A position is an image's row in the table, which rejected images keep."""
 
     def __init__(self, images: Found) -> None:
-        self.paths = [path_of(file.name) for file in images.files]
+        self.names = [file.name for file in images.files]
+        self.paths = list(map(path_of, self.names))
         self.columns: dict[str, pa.Array] = {}
         self.fetchers: dict[str, FileFetcher] = {}
         self.identities = dict.fromkeys(("image", "mask"), _identity([]))
@@ -86,7 +86,7 @@ class ImageOrigin(Origin):
         table, labels, images = inventory.table(), inventory.labels, inventory.fetchers["image"]
         groups = [values for name in request.group_by if (values := labels.values_of(name)) is not None]
         grouped = bool(groups) and len(groups) == len(request.group_by)
-        order = _row_order(table, settings.seed, groups)
+        order = _row_order(inventory.names, settings.seed, groups)
         order = order[~np.isin(order, list(inventory.reasons))]
         file_bytes = int(numbers_in(table, "image size")[order].sum())
         parts = [order[cut.start : cut.stop] for cut in self._cut(request, inventory, len(order), file_bytes)]
@@ -137,12 +137,12 @@ class ImageOrigin(Origin):
         return cuts
 
 
-def _row_order(table: pa.Table, seed: int | None, groups: Sequence[Sequence[object]]) -> np.ndarray:
+def _row_order(names: Sequence[str], seed: int | None, groups: Sequence[Sequence[object]]) -> np.ndarray:
     """Return positions: shuffled unless `seed` is None, then with equal `groups` values adjacent."""
-    order = np.arange(len(table))
+    order = np.arange(len(names))
     if seed is not None:
-        salt = f"{seed}/"
-        hashes = [xxh3_64_intdigest(to_bytes(salt + name)) for name in names_in(table, "image")]
+        salt = b"%d/" % seed
+        hashes = [xxh3_64_intdigest(salt + to_bytes(name)) for name in names]
         order = np.argsort(np.array(hashes, np.uint64), kind="stable")
     if groups:
         numbers: dict[tuple[object, ...], int] = {}

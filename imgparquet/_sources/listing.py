@@ -91,7 +91,7 @@ def shared_folders(names: Sequence[str]) -> list[str]:
 
 
 def _files(entries: Iterable[Entry]) -> list[File]:
-    return [File(entry.name, entry.size, 0, 0, 0, int(entry.modified * 1e6)) for entry in entries]
+    return [File(name, size, 0, 0, 0, int(modified * 1e6)) for name, _, size, modified in entries]
 
 
 def _find_listed(places: Sequence[Folder], class_folders: bool) -> tuple[Folder, Found]:

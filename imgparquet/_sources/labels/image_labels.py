@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -51,8 +52,10 @@ class Labels:
 
 def labels_from_folders(paths: Sequence[str], pinned: Pinned | None, source: str) -> Labels:
     shared: dict[str, str] = {}  # one string per class, not per image
-    folders = (path[: path.find("/") + 1][:-1] for path in paths)
-    names = [shared.setdefault(folder, folder) or None for folder in folders]
+    names = [
+        shared.setdefault(name := path.partition("/")[0], name) or None if "/" in path else None
+        for path in paths
+    ]
     if not any(names):
         raise SourceError(
             f'labels="folder" needs a folder per class, but all images lie directly in {source!r}, such as '
@@ -60,7 +63,8 @@ def labels_from_folders(paths: Sequence[str], pinned: Pinned | None, source: str
         )
     labels = labels_from_names(paths, names, pinned)
     reason = "it lies directly in the root, so no folder names its class"
-    labels.missing = {position: reason for position, name in enumerate(names) if name is None}
+    if None in names:
+        labels.missing = {position: reason for position, name in enumerate(names) if name is None}
     if pinned is None and _are_no_classes(sorted(filter(None, shared)), paths):
         labels.notes.append(
             f'labels="folder" gives the classes {some_of(sorted(filter(None, shared)))}, as in {max(paths)!r}, so '
@@ -93,7 +97,7 @@ def labels_from_names(paths: Sequence[str], names: list[str | None], pinned: Pin
             f"{paths[names.index(unknown[0])]!r} has the class {unknown[0]!r}, but classes holds only "
             f"{some_of(classes or (), 10)}. Add {some_of(unknown)} at the end of classes, or leave those images out."
         )
-    numbers = np.fromiter((0 if name is None else number_of[name] for name in names), np.int64)
+    numbers = np.fromiter(map(number_of.get, names, repeat(0)), np.int64)
     notes = [] if pinned else _doubts_on_names(distinct, len(names) - names.count(None))
     return Labels({"label": numbers}, classes, notes=notes)
 
