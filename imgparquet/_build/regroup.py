@@ -102,7 +102,7 @@ def rewrite_tasks(planned: list[DataFile | Rewrite]) -> list[list[Rewrite]]:
     return tasks
 
 
-def rewrite_files(job: RegroupJob, index: int, rewrites: list[Rewrite]) -> Receipt:
+def regroup_files(job: RegroupJob, index: int, rewrites: list[Rewrite]) -> Receipt:
     @lru_cache(_OPEN_FILES)
     def open_staged(path: str, size: int) -> tuple[pq.ParquetFile, Unischema]:
         parquet = open_parquet(job.workspace.folder, path, size)

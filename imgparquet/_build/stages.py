@@ -16,7 +16,7 @@ from imgparquet._build.regroup import (
     Rewrite,
     check_partition_count,
     plan_files,
-    rewrite_files,
+    regroup_files,
     rewrite_tasks,
 )
 from imgparquet._build.staging import Key
@@ -205,7 +205,7 @@ def _regroup(
                 bar.update()
 
             regroup_job = RegroupJob(job.workspace, schema, job.layout)
-            runner.run(rewrite_files, regroup_job, unwritten, add, prefer_threads=True)
+            runner.run(regroup_files, regroup_job, unwritten, add, prefer_threads=True)
     rewritten = (staged.file for index in sorted(done) for staged, _ in done[index].files)
     return [next(rewritten) if isinstance(entry, Rewrite) else entry for entry in planned]
 

@@ -6,31 +6,30 @@ import uuid
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial, update_wrapper
 from typing import Any
 
-from imgparquet._dask.tasks import Box, OnResult, Task, calls_for, pickled, stop_when, workers_died
+from imgparquet._dask.tasks import OnResult, Shared, Task, calls_for, pickled, workers_died
 from imgparquet._fs.folder import Folder
-from imgparquet.errors import ImgParquetError, ImgParquetWarning, OptionError, StorageError
+from imgparquet.errors import ImgParquetError, ImgParquetWarning, StorageError
 
 _CONNECT_SECONDS = 10
 
 
-def find_client(scheduler: Any) -> Any:
-    """Return the Client that `scheduler` names, which for None is the active one, if any."""
-    if scheduler is None:
-        with suppress(ValueError):
-            return sys.modules["distributed"].default_client() if "distributed" in sys.modules else None
-        return None
+def active_client() -> Any:
+    """Return the default `distributed.Client`, or None. There is none unless the program imported that."""
+    with suppress(ValueError):
+        return sys.modules["distributed"].default_client() if "distributed" in sys.modules else None
+    return None
+
+
+def is_client(value: Any) -> bool:
+    return "distributed" in sys.modules and isinstance(value, sys.modules["distributed"].Client)
+
+
+def connect(scheduler: Any) -> Any:
+    """Return a new Client for an address or a cluster object."""
     import distributed
 
-    if isinstance(scheduler, distributed.Client):
-        return scheduler
-    if not (isinstance(scheduler, str) and ":" in scheduler) and not hasattr(scheduler, "scheduler_address"):
-        raise OptionError(
-            "scheduler must be 'processes', 'threads', 'sync', a distributed.Client, "
-            f"or an address such as 'tcp://127.0.0.1:8786', not {scheduler!r}."
-        )
     try:
         return distributed.Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -81,15 +80,15 @@ def run_on_cluster(client: Any, task: Task, shared: Any, pending: dict[int, Any]
 
     if client.status != "running":
         raise _cluster_lost()
-    loaded = delayed(pickle.loads)(pickled(Box(shared)), dask_key_name=f"job-{uuid.uuid4().hex}")
-    calls = calls_for(update_wrapper(partial(_until_cancelled, task), task), loaded, pending)
+    name = f"load-{uuid.uuid4().hex}"
+    calls = calls_for(task, delayed(pickle.loads)(pickled(_OnCluster(shared)), dask_key_name=name), pending)
     futures = client.compute(list(calls.values()))
     index_of = {future.key: index for index, future in zip(calls, futures, strict=True)}
     try:
         for future, result in distributed.as_completed(futures, loop=client.loop, with_results=True):
             if future.cancelled():
                 raise _cluster_lost()
-            deliver(index_of[future.key], result)
+            deliver(index_of[future.key], result.value)
             future.release()
     except distributed.KilledWorker as error:
         raise workers_died() from error
@@ -101,17 +100,11 @@ def run_on_cluster(client: Any, task: Task, shared: Any, pending: dict[int, Any]
                 client.cancel([future for future in futures if index_of[future.key] in pending])
 
 
-def _until_cancelled(task: Task, *arguments: Any) -> Any:
-    """Run a task so that it stops with its client. Dask itself only marks a running task as cancelled."""
-    import distributed
-
-    worker = distributed.get_worker()
-    running = worker.state.tasks[worker.get_current_task()]
-    stop_when(lambda: running.state == "cancelled")
-    try:
-        return task(*arguments)
-    finally:
-        stop_when(None)
+class _OnCluster(Shared):
+    def is_stopped(self) -> bool:
+        """Dask only marks a running task as cancelled, as when its client dies, and has no public way to ask."""
+        worker = sys.modules["distributed"].get_worker()
+        return worker.state.tasks[worker.get_current_task()].state == "cancelled"
 
 
 def _find_unseen(places: Sequence[Folder], release: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Running tasks on this machine: in turn, on threads, or on a process per core."""
+"""Running tasks without a cluster: in turn, on threads, on a process per core, or on the user's executor."""
 
 import gc
 import os
@@ -9,13 +9,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from importlib import import_module
-from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from imgparquet._dask.tasks import Box, OnResult, Task, calls_for, pickled, stop_when, workers_died
+from imgparquet._dask.tasks import Box, OnResult, Shared, Task, attempt, calls_for, pickled, workers_died
 
 _FRUITLESS_POOLS = 3
 _WORKER_ENVIRONMENT = {
@@ -27,28 +26,36 @@ _WORKER_ENVIRONMENT = {
 }
 
 
+def run_with(
+    scheduler: Any, task: Task, shared: Any, pending: dict[int, Any], deliver: OnResult, **options: Any
+) -> None:
+    """Run on an executor or one of Dask's `get` functions."""
+    held = _InMemory(shared)
+    try:
+        _compute(calls_for(task, held, pending), deliver, scheduler, **options)
+    finally:
+        held.stopped = True
+
+
 def run_in_turn(task: Task, shared: Any, pending: dict[int, Any], deliver: OnResult) -> None:
     from dask.local import get_sync
 
-    _compute(calls_for(task, Box(shared), pending), deliver, get_sync)
+    run_with(get_sync, task, shared, pending, deliver)
 
 
 def run_on_threads(task: Task, shared: Any, pending: dict[int, Any], deliver: OnResult, workers: int) -> None:
     from dask.threaded import get
 
-    stop = threading.Event()
-    pool = ThreadPoolExecutor(workers, initializer=stop_when, initargs=(stop.is_set,))
-    try:
-        _compute(calls_for(task, Box(shared), pending), deliver, get, pool=pool)
-    finally:
-        stop.set()
-        pool.shutdown(cancel_futures=True)
+    with ThreadPoolExecutor(workers) as pool:
+        run_with(get, task, shared, pending, deliver, pool=pool)
 
 
 class Processes:
     """Workers for one `run`. They start at once and import what `task` needs, while this process gets ready."""
 
     def __init__(self, workers: int, task: Task) -> None:
+        from multiprocessing import Pipe
+
         self._workers, self._module = workers, task.__module__
         descriptor, self._spool = tempfile.mkstemp(prefix="imgparquet-")
         os.close(descriptor)
@@ -60,13 +67,10 @@ class Processes:
         """`deliver` takes each finished task out of `pending`, so after a worker's death only the rest run."""
         try:
             Path(self._spool).write_bytes(pickled(shared))
-            from dask.multiprocessing import get
-
             fruitless = 0
             while before := len(pending):
                 try:
-                    calls = calls_for(task, _Spooled(self._spool), pending)
-                    _compute(calls, deliver, get, pool=self._pool, chunksize=1)
+                    self._run_once(task, pending, deliver)
                 except BrokenExecutor as error:
                     fruitless = fruitless + 1 if len(pending) == before else 0
                     if fruitless == _FRUITLESS_POOLS:
@@ -84,6 +88,28 @@ class Processes:
             self._lifeline.close()
             self._held_end.close()
 
+    def _run_once(self, task: Task, pending: dict[int, Any], deliver: OnResult) -> None:
+        import dask.multiprocessing
+        import dask.threaded
+
+        pool, spooled = self._pool, _Spooled(self._spool)
+        if any(map(dask.is_dask_collection, pending.values())):
+            _compute(calls_for(task, spooled, pending), deliver, dask.multiprocessing.get, pool=pool)
+            return
+
+        # With no graph to compute, workers need not import Dask, which would be a third of their start.
+        def attempt_in_worker(*arguments: Any) -> Box:
+            return pool.submit(attempt, *arguments).result()
+
+        calls, waiters = (
+            calls_for(task, spooled, pending, attempt_in_worker),
+            ThreadPoolExecutor(self._workers),
+        )
+        try:
+            _compute(calls, deliver, dask.threaded.get, pool=waiters)
+        finally:
+            waiters.shutdown(wait=False)  # after a failure, they end when their workers are killed
+
     def _start(self) -> Any:
         # loky, unlike multiprocessing, does not run the main script again, so scripts need no guard.
         import loky
@@ -98,14 +124,31 @@ class Processes:
         return pool
 
 
-class _Spooled(NamedTuple):
-    """A value in a private temporary file, which each local worker loads once."""
+class _InMemory(Shared):
+    """Threads use the value itself. A user's pool of processes gets it with each task, pickled once."""
 
-    path: str
+    stopped = False
 
-    @property
+    def is_stopped(self) -> bool:
+        return self.stopped
+
+    @cached_property
+    def _bytes(self) -> bytes:
+        return pickled(Shared(self.value))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._bytes,)
+
+
+class _Spooled(Shared):
+    """The value is in a private temporary file, which each local worker loads once."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    @cached_property
     def value(self) -> Any:
-        return _load_spooled(self.path)
+        return _load_spooled(self._path)
 
 
 @lru_cache(maxsize=1)
@@ -115,18 +158,25 @@ def _load_spooled(path: str) -> Any:
 
 
 def _compute(calls: dict[int, Any], deliver: OnResult, scheduler: Callable[..., Any], **options: Any) -> None:
-    """Dask imports `distributed` when it is given a scheduler's name, so this takes the function."""
+    """Dask imports `distributed` when it is given a scheduler's name, so this takes the scheduler itself."""
     import dask
+    from dask.callbacks import local_callbacks
 
-    index_of = {call.key: index for index, call in calls.items()}
+    undelivered = {call.key: index for index, call in calls.items()}
 
-    def after_task(key: Any, result: Any, _graph: Any, state: dict[str, Any], _worker: Any) -> None:
-        if key in index_of:
-            state["cache"][key] = None  # results are handed over one by one, and not kept
-            deliver(index_of[key], result)
+    def hand_over(key: Any, result: Box, *_: Any) -> None:
+        if key in undelivered:
+            value, result.value = result.value, None  # Dask keeps every result to the end
+            deliver(undelivered.pop(key), value)
 
-    callbacks = [(None, None, None, after_task, None)]
-    dask.compute(*calls.values(), scheduler=scheduler, callbacks=callbacks, **options)
+    # Registering ours as users do theirs would show it to computations on other threads, and could lose it.
+    with local_callbacks() as users:
+        callbacks = [*users, (None, None, None, hand_over, None)]
+        results = dask.compute(
+            *calls.values(), scheduler=scheduler, callbacks=callbacks, chunksize=1, **options
+        )
+    for call, result in zip(calls.values(), results, strict=True):
+        hand_over(call.key, result)  # a user's `get` may ignore callbacks
 
 
 def _start_worker(lifeline: Any, spool: str, task_module: str) -> None:
@@ -141,7 +191,6 @@ def _start_worker(lifeline: Any, spool: str, task_module: str) -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
     # Modules hold no garbage, and searching them for it slows the start, the tasks and the exit.
     gc.disable()
-    import_module("dask.multiprocessing")
     import_module(task_module)
     gc.freeze()
     gc.enable()

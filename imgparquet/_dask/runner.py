@@ -3,16 +3,18 @@
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from tqdm import tqdm
 
 from imgparquet._check import whole_number
-from imgparquet._dask.cluster import check_workers_see, find_client, run_on_cluster
-from imgparquet._dask.local import Processes, run_in_turn, run_on_threads
-from imgparquet._dask.tasks import Failure, OnResult, Task
+from imgparquet._dask.cluster import active_client, check_workers_see, connect, is_client, run_on_cluster
+from imgparquet._dask.local import Processes, run_in_turn, run_on_threads, run_with
+from imgparquet._dask.tasks import OnResult, Raised, Task
 from imgparquet._fs.folder import Folder
+from imgparquet.errors import OptionError
 
 _WORTH_WORKERS_SECONDS = 0.05
 _MODES = {
@@ -27,21 +29,56 @@ _MODES = {
 
 
 class Runner:
-    """An explicit scheduler wins, then an active `distributed.Client`, then all local cores."""
+    """Takes `scheduler` and `workers` as given, else from `dask.config`, else uses the active Client.
+
+    With none of those, a run of one task or for one worker stays in this process, a run that prefers threads
+    gets them, and any other gets a process per core.
+    """
 
     def __init__(self, scheduler: Any = None, workers: int | None = None) -> None:
         self._workers = None if workers is None else whole_number("workers", workers, 1)
-        self._mode = _MODES.get(scheduler) if isinstance(scheduler, str) else None
-        self._client = None if self._mode else find_client(scheduler)
-        self._owns_client = scheduler is not None and self._client is not scheduler
+        self._mode: str | None = None
+        self._client: Any = None
+        self._owns_client = False
+        self._users_scheduler: Any = None  # an executor or a `get` function
         self._waiting: Processes | None = None
+        if scheduler is not None:
+            self._choose(scheduler, "scheduler")
+        # A Client sets this name, and can leave it behind when it closes.
+        elif (configured := _configured("scheduler")) and configured != "dask.distributed":
+            self._choose(configured, "dask.config's scheduler")
+        else:
+            self._client = active_client()
+
+    def _choose(self, scheduler: Any, option: str) -> None:
+        name = scheduler.lower() if isinstance(scheduler, str) else ""
+        owner = getattr(scheduler, "__self__", scheduler)  # `client.get` stands for its client
+        if name in _MODES:
+            self._mode = _MODES[name]
+        elif name in ("distributed", "dask.distributed"):
+            self._client = active_client()
+            if self._client is None:
+                raise OptionError(
+                    f"{option} is {scheduler!r}, but no distributed.Client is active. Start one."
+                )
+        elif is_client(owner):
+            self._client = owner
+        elif ":" in name or hasattr(scheduler, "scheduler_address"):
+            self._client, self._owns_client = connect(scheduler), True
+        elif isinstance(scheduler, Executor) or (callable(scheduler) and not isinstance(scheduler, type)):
+            self._users_scheduler = scheduler
+        else:
+            raise OptionError(
+                f"{option} must be 'processes', 'threads', 'sync', a distributed.Client, an executor, "
+                f"or an address such as 'tcp://127.0.0.1:8786', not {scheduler!r}."
+            )
 
     def __enter__(self) -> "Runner":
         return self
 
     def __exit__(self, *_: object) -> None:
         self._dismiss_waiting()
-        if self._client is not None and self._owns_client:
+        if self._owns_client:
             self._client.close()
 
     @contextmanager
@@ -49,7 +86,9 @@ class Runner:
         """If the block takes a while, the job is a large one, so start its local workers meanwhile."""
 
         def start() -> None:
-            is_local = self._client is None and self._mode in (None, "processes")
+            is_local = (
+                self._client is None and self._users_scheduler is None and self._mode in (None, "processes")
+            )
             if is_local and not self._waiting and (workers := self._local_workers()) > 1:
                 with suppress(Exception):  # `run` tries again, and raises to the caller
                     self._waiting = Processes(workers, task)
@@ -63,9 +102,14 @@ class Runner:
             timer.join()
 
     def check_visible(self, places: Sequence[Folder]) -> None:
-        """Fail now if a cluster's workers cannot see one of these files or folders."""
+        """Fail now if the chosen workers cannot see one of these files or folders."""
         if self._client is not None:
             check_workers_see(self._client, places)
+        elif self._mode == "processes":
+            for place in filter(is_process_local, places):
+                raise OptionError(
+                    f'Only this process can open {place.url_of()!r}, so pass scheduler="threads" for it.'
+                )
 
     def run(
         self,
@@ -78,18 +122,26 @@ class Runner:
     ) -> None:
         """Run one task per part, and stop at the first failure, which is raised here.
 
-        `shared` is sent once per worker. A part is a plain value, or a Delayed that makes one.
+        `shared` is sent once per worker. A part is a plain value, or a Delayed that makes one. The first word
+        of the task's name is its stage on a dashboard. Prefer threads for work that releases the GIL, is too little
+        to pay for starting processes, or uses storage that `is_process_local`.
         """
         pending = dict(parts)
 
         def deliver(index: int, outcome: Any) -> None:
-            if isinstance(outcome, Failure):
+            if isinstance(outcome, Raised):
                 raise outcome.error from outcome.cause
             del pending[index]
             on_result(index, outcome)
 
         if self._client is not None:
             run_on_cluster(self._client, task, shared, pending, deliver)
+            return
+        if self._users_scheduler is not None:
+            options = (
+                {"num_workers": self._workers} if self._workers and callable(self._users_scheduler) else {}
+            )
+            run_with(self._users_scheduler, task, shared, pending, deliver, **options)
             return
         workers = min(self._local_workers(), len(pending))
         mode = self._mode or ("sync" if workers <= 1 else "threads" if prefer_threads else "processes")
@@ -106,7 +158,10 @@ class Runner:
     def _local_workers(self) -> int:
         import loky
 
-        return self._workers or loky.cpu_count()
+        if self._workers:
+            return self._workers
+        configured = _configured("num_workers")
+        return whole_number("dask.config's num_workers", configured, 1) if configured else loky.cpu_count()
 
     def _dismiss_waiting(self) -> None:
         if self._waiting:
@@ -129,3 +184,9 @@ def is_process_local(folder: Folder) -> bool:
     from fsspec.registry import known_implementations
 
     return folder.protocol == "memory" or folder.protocol not in known_implementations
+
+
+def _configured(key: str) -> Any:
+    import dask.config
+
+    return dask.config.get(key, None)

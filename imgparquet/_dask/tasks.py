@@ -26,7 +26,14 @@ class Box:
         self.value = value
 
 
-class Failure(NamedTuple):
+class Shared(Box):
+    """What all the tasks of a run get. Each kind of scheduler has a way to carry it, and to tell them to stop."""
+
+    def is_stopped(self) -> bool:
+        return False
+
+
+class Raised(NamedTuple):
     """An error as a result: Dask would drop its cause, and add a traceback to its message."""
 
     error: BaseException
@@ -34,7 +41,7 @@ class Failure(NamedTuple):
 
 
 class _ThreadState(threading.local):
-    is_stopped: Callable[[], bool] | None = None
+    shared: Shared | None = None
 
 
 _thread = _ThreadState()
@@ -42,22 +49,32 @@ _thread = _ThreadState()
 
 def stop_requested() -> bool:
     """Whether the run that this thread works for has ended. Threads cannot be killed, so long tasks ask."""
-    return _thread.is_stopped is not None and _thread.is_stopped()
+    return _thread.shared is not None and _thread.shared.is_stopped()
 
 
-def stop_when(is_stopped: Callable[[], bool] | None) -> None:
-    """Set what `stop_requested` asks in this thread."""
-    _thread.is_stopped = is_stopped
+def attempt(task: Task, shared: Shared, index: int, part: Any) -> Box:
+    """Run one task, and return its result or what it `Raised`."""
+    outer, _thread.shared = _thread.shared, shared
+    try:
+        return Box(task(shared.value, index, part.value if isinstance(part, Box) else part))
+    except ImgParquetError as error:
+        return Box(Raised(error, error.__cause__ and _portable(error.__cause__)))
+    except Exception as error:
+        return Box(Raised(_portable(error) or RuntimeError(traceback.format_exc()), None))
+    finally:
+        _thread.shared = outer
 
 
-def calls_for(task: Task, shared: Any, parts: Mapping[int, Any]) -> dict[int, Any]:
-    """Return a Delayed per part, which gives the task's result or a Failure. Tasks get `shared.value`."""
+def calls_for(
+    task: Task, shared: Any, parts: Mapping[int, Any], attempt: Callable[..., Box] = attempt
+) -> dict[int, Any]:
+    """Return a Delayed for each part. `shared` is a `Shared`, or a Delayed that makes one."""
     from dask.delayed import Delayed, delayed
 
-    name = f"{getattr(task, '__name__', 'task').strip('_')}-{uuid.uuid4().hex}"
-    attempt = delayed(_attempt, name=name)
+    name = f"{_stage_of(task)}-{uuid.uuid4().hex}"
+    call = delayed(attempt, name=name)
     return {
-        index: attempt(
+        index: call(
             task,
             shared,
             index,
@@ -66,6 +83,11 @@ def calls_for(task: Task, shared: Any, parts: Mapping[int, Any]) -> dict[int, An
         )
         for index, part in parts.items()
     }
+
+
+def _stage_of(task: Task) -> str:
+    """Return what dashboards and profilers call a task: the first word of its name, as `write` of `write_slice`."""
+    return task.__name__.lstrip("_").partition("_")[0]
 
 
 def pickled(shared: Any) -> bytes:
@@ -82,15 +104,6 @@ def pickled(shared: Any) -> bytes:
 
 def workers_died() -> StorageError:
     return StorageError("Worker processes keep dying, most likely for lack of memory. Use fewer workers.")
-
-
-def _attempt(task: Task, shared: Any, index: int, part: Any) -> Any:
-    try:
-        return task(shared.value, index, part.value if isinstance(part, Box) else part)
-    except ImgParquetError as error:
-        return Failure(error, error.__cause__ and _portable(error.__cause__))
-    except Exception as error:
-        return Failure(_portable(error) or RuntimeError(traceback.format_exc()), None)
 
 
 def _portable(error: BaseException) -> BaseException | None:

@@ -38,7 +38,7 @@ def find_damage(folder: Folder, snapshot: Snapshot, runner: Runner) -> list[tupl
 
         runner.check_visible([folder])
         shared = (folder, replace(snapshot, files=Manifest.of([])))
-        runner.run(_check_file, shared, dict(enumerate(snapshot.files)), add, prefer_threads=True)
+        runner.run(_verify_file, shared, dict(enumerate(snapshot.files)), add, prefer_threads=True)
     for record in snapshot.builds:
         try:
             if len(read_rejections(folder, replace(snapshot, builds=[record]))) != record.rejected:
@@ -74,7 +74,7 @@ def read_checksum(folder: Folder, path: str, size: int) -> str:
     return checksum_of(digest)
 
 
-def _check_file(dataset: tuple[Folder, Snapshot], _index: int, file: DataFile) -> str | None:
+def _verify_file(dataset: tuple[Folder, Snapshot], _index: int, file: DataFile) -> str | None:
     folder, snapshot = dataset
     entry = folder.stat(file.path)
     if entry is None:

@@ -47,6 +47,31 @@ def test_the_active_client_builds_the_same_rows_as_one_process_and_shows_progres
     np.testing.assert_equal(rows, expected)
 
 
+def test_a_configured_scheduler_wins_over_the_active_client_and_may_be_a_client(
+    client, dask_cluster, tmp_path
+):
+    def pids(name):
+        source = ip.from_arrays(id=[0, 1]).map(lambda row: {"pid": os.getpid()})
+        return set(ip.write_dataset(source, tmp_path / name, num_files=2)[:]["pid"])
+
+    with dask.config.set(scheduler="threads"):
+        assert pids("threads") == {os.getpid()}
+    with distributed.Client(dask_cluster, set_as_default=False) as other:
+        for number, scheduler in enumerate([other, other.get, "distributed"]):
+            with dask.config.set(scheduler=scheduler):
+                assert pids(str(number)) <= set(client.run(os.getpid).values())
+            assert other.status == "running"
+
+
+def test_the_dashboard_names_each_stage(client, local_place):
+    source = ip.from_arrays(id=np.arange(8)).map(lambda row: {**row, "odd": row["id"] % 2})
+    with distributed.get_task_stream(client) as tasks:
+        ip.describe(ip.write_dataset(source, local_place.url, num_files=2, partition_by="odd"))
+        facts("verify", local_place)
+    stages = {"load", "write", "regroup", "describe", "verify"}
+    assert {dask.utils.key_split(task["key"]) for task in tasks.data} == stages
+
+
 def test_a_bag_is_computed_and_regrouped_on_the_cluster(client, local_place):
     bag = dask.bag.range(12, npartitions=3).map(lambda number: {"id": number, "odd": number % 2})
     ip.write_dataset(bag, local_place.url, partition_by="odd")
