@@ -19,7 +19,7 @@ import imgparquet as ip
 from imgparquet._build.plan import DEFAULT_ROW_GROUP_MB
 from imgparquet._format.manifest import DataFile, Manifest
 from imgparquet._format.snapshot import BuildRecord, Snapshot, create_snapshot
-from imgparquet._fs.folder import open_folder
+from imgparquet._fs.urls import open_folder
 
 EPOCHS = 20
 WINDOW_MB = 64

@@ -9,7 +9,8 @@ from imgparquet._build.source import Source
 from imgparquet._build.stages import commonest_reasons
 from imgparquet._build.write import run_build
 from imgparquet._dask.runner import Runner
-from imgparquet._fs.folder import StorageOptions, Url, open_folder
+from imgparquet._fs.folder import StorageOptions, Url
+from imgparquet._fs.urls import open_folder
 from imgparquet._read.dataset import Dataset, dataset_of
 from imgparquet._schema.unischema import Unischema, UnischemaField
 from imgparquet._sources.rows import as_source

@@ -5,24 +5,20 @@ from multiprocessing import Pool
 from pathlib import Path
 
 import imagecodecs
+import libstb
 import numpy as np
 import simplejpeg
 from common import CORES, Batches, File, Job, serve
-from cykooz_resizer import CropBox, FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
 
-RESIZER = Resizer()
-BILINEAR = ResizeAlg.convolution(FilterType.bilinear)
+BILINEAR = libstb.Resizer("linear", srgb=False)
 
 
-def decode_photo(data: bytes, size: int) -> bytes:
+def decode_photo(data: bytes, size: int) -> np.ndarray:
     pixels = simplejpeg.decode_jpeg(data, min_height=size, min_width=size)
     height, width, _ = pixels.shape
     side = min(height, width)
-    centre = CropBox((width - side) / 2, (height - side) / 2, side, side)
-    target = ImageData(size, size, PixelType.U8x3)
-    source = ImageData(width, height, PixelType.U8x3, pixels.tobytes())
-    RESIZER.resize(source, target, ResizeOptions(BILINEAR, crop_box=centre))
-    return target.get_buffer()
+    centre = libstb.Image(pixels).crop((width - side) // 2, (height - side) // 2, side, side)
+    return BILINEAR.resize(centre, size, size).numpy()
 
 
 def decode_files(job: Job, files: list[File]) -> None:
@@ -50,7 +46,7 @@ def read(job: Job) -> Batches:
 
 if __name__ == "__main__":
     serve(
-        ["imagecodecs", "simplejpeg", "cykooz.resizer", "numpy"],
+        ["imagecodecs", "simplejpeg", "libstb", "numpy"],
         builders={"process pool": decode_all},
         readers={"one thread": read},
     )

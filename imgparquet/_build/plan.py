@@ -10,9 +10,10 @@ from imgparquet._build.inference import Blueprint
 from imgparquet._build.source import column_names
 from imgparquet._check import flag, is_real, is_whole, one_of, whole_number
 from imgparquet._format.partitions import SPLIT_COLUMN
-from imgparquet._format.snapshot import METADATA, Snapshot, latest_snapshot
-from imgparquet._fs.folder import Folder, open_folder
-from imgparquet._fs.housekeeping import is_housekeeping
+from imgparquet._format.snapshot import Snapshot, latest_snapshot
+from imgparquet._fs.folder import Folder
+from imgparquet._fs.names import METADATA, is_housekeeping
+from imgparquet._fs.urls import open_folder
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.revision import revised
 from imgparquet._schema.unischema import Hint, Unischema, UnischemaField

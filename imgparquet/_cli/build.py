@@ -132,7 +132,7 @@ def build(
     from imgparquet._build.plan import write_options
     from imgparquet._build.write import run_build
     from imgparquet._dask.runner import Runner
-    from imgparquet._fs.folder import open_folder
+    from imgparquet._fs.urls import open_folder
 
     if context.args:
         raise click.UsageError(
@@ -208,7 +208,7 @@ def print_summary(outcome: "Outcome", folder: "Folder", seconds: float, *, as_js
 
 def _source(src: str, flags: dict[str, Any], storage_options: dict[str, Any] | None) -> "Source":
     import imgparquet as ip
-    from imgparquet._fs.folder import open_folder
+    from imgparquet._fs.urls import open_folder
     from imgparquet._sources.file_kind import file_kind
 
     def refuse(names: Any, what: str) -> None:
@@ -231,8 +231,7 @@ def _source(src: str, flags: dict[str, Any], storage_options: dict[str, Any] | N
 
 def _is_dataset(folder: "Folder") -> bool:
     """Whether this is Parquet data, and not images that have a Parquet file of labels beside them."""
-    from imgparquet._format.snapshot import METADATA
-    from imgparquet._fs.names import is_hidden
+    from imgparquet._fs.names import METADATA, is_hidden
     from imgparquet._images.options import IMAGE_EXTENSIONS
 
     own = folder.stat()

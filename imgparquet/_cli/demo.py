@@ -30,7 +30,7 @@ def demo(dest: str | None) -> None:
     from imgparquet._build.plan import write_options
     from imgparquet._build.write import run_build
     from imgparquet._dask.runner import Runner
-    from imgparquet._fs.folder import open_folder
+    from imgparquet._fs.urls import open_folder
 
     with TemporaryDirectory(prefix="imgparquet-demo-") as scratch:
         images, url = Path(scratch, "images"), dest or str(Path(scratch, "dataset"))

@@ -187,7 +187,7 @@ def _check_showable(ds: "Dataset", column: str | None) -> None:
 
 
 def _save(output: str, data: bytes, storage_options: dict[str, Any] | None) -> None:
-    from imgparquet._fs.folder import open_folder
+    from imgparquet._fs.urls import open_folder
 
     file = open_folder(output, storage_options)
     file.write("", data)

@@ -38,7 +38,7 @@ def export(
 ) -> None:
     """Copy a dataset to DEST in another tool's layout. DEST must be new or empty."""
     from imgparquet._export import export_dataset
-    from imgparquet._fs.folder import open_folder
+    from imgparquet._fs.urls import open_folder
     from imgparquet._read.dataset import open_dataset
 
     ds = open_dataset(url, snapshot=snapshot, storage_options=storage_options)

@@ -27,7 +27,7 @@ _TEXT_SHOWN = 60
 def info(url: str, snapshot: int | None, storage_options: dict[str, Any] | None, as_json: bool) -> None:
     """Show a dataset's size, schema, snapshots and unfinished builds."""
     from imgparquet._format.snapshot import latest_snapshot
-    from imgparquet._fs.folder import open_folder
+    from imgparquet._fs.urls import open_folder
     from imgparquet._read.dataset import open_dataset, view_of
 
     folder = open_folder(url, storage_options)

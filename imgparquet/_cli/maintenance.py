@@ -73,7 +73,7 @@ def vacuum(
 ) -> None:
     """Delete what dead builds left behind. Committed rows are never touched."""
     from imgparquet._format.vacuum import vacuum as run_vacuum
-    from imgparquet._fs.folder import open_folder
+    from imgparquet._fs.urls import open_folder
 
     result = run_vacuum(
         open_folder(url, storage_options), idle_seconds=older_than * _SECONDS_PER_DAY, dry_run=dry_run

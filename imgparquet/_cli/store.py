@@ -23,7 +23,7 @@ def store(
     """List a feature store, or inspect its feature group or training dataset NAME."""
     from imgparquet._feature_store.catalog import KINDS, Catalog, spoken
     from imgparquet._feature_store.feature_store import facts_of
-    from imgparquet._fs.folder import open_folder
+    from imgparquet._fs.urls import open_folder
 
     if name is None and version is not None:
         raise click.UsageError("--version needs the NAME of a feature group or training dataset.")

@@ -3,9 +3,9 @@
 import unicodedata
 from collections.abc import Sequence
 from math import ceil, sqrt
+from pathlib import Path
 from typing import Any
 
-import font_source_sans_pro
 from PIL import Image, ImageDraw, ImageFont
 from PIL.ImageFont import FreeTypeFont
 
@@ -14,7 +14,7 @@ from imgparquet._text import printable
 from imgparquet.errors import OptionError
 
 # Latin, Greek and Cyrillic. Pillow's own font has no letters beyond ASCII.
-_FONT = font_source_sans_pro.SourceSansPro
+_FONT = str(Path(__file__).parent / "font" / "SourceSansPro-Regular.ttf")
 _GAP = 10
 _LINE = 17
 _LONGEST_TEXT = 400

@@ -4,7 +4,7 @@ from imgparquet._export.export_job import ExportJob, Roles
 from imgparquet._export.image_files import write_image_files
 from imgparquet._export.parquet_files import write_hugging_face, write_spark_images
 from imgparquet._fs.folder import Folder
-from imgparquet._fs.housekeeping import is_housekeeping
+from imgparquet._fs.names import is_housekeeping
 from imgparquet._read.dataset import Dataset
 from imgparquet.errors import AlreadyExistsError
 

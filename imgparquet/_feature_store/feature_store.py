@@ -23,7 +23,8 @@ from imgparquet._feature_store.split_datasets import (
 )
 from imgparquet._format.partitions import SPLIT_COLUMN
 from imgparquet._format.workspace import now
-from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
+from imgparquet._fs.folder import Folder, StorageOptions, Url
+from imgparquet._fs.urls import open_folder
 from imgparquet._read.dataset import Dataset, open_dataset, view_of
 from imgparquet._schema.unischema import Unischema, UnischemaField
 from imgparquet._sources.rows import as_source

@@ -6,7 +6,6 @@ from imgparquet._format.deletion import delete_replaced
 from imgparquet._format.operations import Operation
 from imgparquet._format.petastorm_metadata import update_petastorm_metadata
 from imgparquet._format.snapshot import (
-    METADATA,
     Snapshot,
     create_snapshot,
     read_snapshot,
@@ -15,6 +14,7 @@ from imgparquet._format.snapshot import (
 )
 from imgparquet._format.workspace import Workspace, workspaces_in
 from imgparquet._fs.folder import Folder
+from imgparquet._fs.names import METADATA
 from imgparquet.errors import ConflictError, DamagedDatasetError, ImgParquetWarning, NotFoundError
 
 

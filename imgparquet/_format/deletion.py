@@ -8,8 +8,9 @@ import warnings
 from collections.abc import Iterable
 from functools import cache
 
-from imgparquet._format.snapshot import METADATA, Snapshot, latest_snapshot
+from imgparquet._format.snapshot import Snapshot, latest_snapshot
 from imgparquet._fs.folder import Entry, Folder, as_text
+from imgparquet._fs.names import METADATA
 from imgparquet._text import some_of
 from imgparquet.errors import DamagedDatasetError, ImgParquetWarning
 

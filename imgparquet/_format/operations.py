@@ -9,9 +9,10 @@ from typing import ClassVar
 from imgparquet._format.deletion import delete_files, folders_above, wrong_sizes
 from imgparquet._format.manifest import DataFile, Manifest
 from imgparquet._format.partitions import FolderNames
-from imgparquet._format.snapshot import METADATA, BuildRecord, Snapshot, rejections_name
+from imgparquet._format.snapshot import BuildRecord, Snapshot, rejections_name
 from imgparquet._format.workspace import Workspace, is_settled, now
 from imgparquet._fs.folder import Folder
+from imgparquet._fs.names import METADATA
 from imgparquet._schema.unischema import Unischema
 from imgparquet._text import some_of
 from imgparquet.errors import DamagedDatasetError

@@ -9,13 +9,13 @@ import numpy as np
 
 from imgparquet._format.manifest import Manifest
 from imgparquet._fs.folder import Folder
+from imgparquet._fs.names import METADATA
 from imgparquet._schema.codecs import CODEC_FEATURES
 from imgparquet._schema.unischema import Unischema, features_of
 from imgparquet._text import some_of
 from imgparquet.errors import DamagedDatasetError, FormatVersionError
 
 _LATEST_VERSION = 2
-METADATA = "_imgparquet"
 COMMON_METADATA = "_common_metadata"  # Petastorm's
 
 _SNAPSHOT_NAME = re.compile(r"snapshot-(\d{6,})\.json")

@@ -10,10 +10,11 @@ from imgparquet._format.commit import commit
 from imgparquet._format.deletion import PART, checked_latest, delete_files, own_entries, written_by_builds
 from imgparquet._format.operations import Abandon
 from imgparquet._format.petastorm_metadata import update_petastorm_metadata
-from imgparquet._format.snapshot import METADATA, Snapshot, latest_snapshot, read_snapshot
+from imgparquet._format.snapshot import Snapshot, latest_snapshot, read_snapshot
 from imgparquet._format.workspace import is_settled, new_id, workspaces_in
 from imgparquet._fs.election import VOTE
 from imgparquet._fs.folder import Entry, Folder
+from imgparquet._fs.names import METADATA
 from imgparquet.errors import ConflictError, DamagedDatasetError, NotFoundError
 
 # Only names that a build makes are ever deleted.

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from imgparquet._format.snapshot import METADATA, Snapshot, latest_snapshot
+from imgparquet._format.snapshot import Snapshot, latest_snapshot
 from imgparquet._fs.folder import Folder
+from imgparquet._fs.names import METADATA
 from imgparquet.errors import NotFoundError
 
 _FOLDER_NAME = re.compile(r"build-([0-9a-f]{16})")

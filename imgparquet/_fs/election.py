@@ -8,14 +8,12 @@ dies blocks nobody.
 import random
 import re
 import time
+from collections.abc import Callable, Iterable
 from hashlib import sha256
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from imgparquet.errors import NotFoundError
-
-if TYPE_CHECKING:
-    from imgparquet._fs.folder import Folder
 
 # Round 0 holds a contender's bytes. In later rounds, the name alone counts.
 VOTE = re.compile(r"\.vote-(?P<name>.+)-(?P<round>\d+)-(?P<digest>[0-9a-f]{32})")
@@ -23,7 +21,18 @@ VOTE = re.compile(r"\.vote-(?P<name>.+)-(?P<round>\d+)-(?P<digest>[0-9a-f]{32})"
 _PAUSE_SECONDS = 0.05
 
 
-def elect(folder: "Folder", name: str, data: bytes) -> bytes | None:
+class BallotBox(Protocol):
+    """What an election asks of a `Folder`."""
+
+    def stat(self, name: str) -> object: ...
+    def entries(self, name: str) -> Iterable[Any]: ...
+    def read(self, name: str) -> bytes: ...
+    def write(self, name: str, data: bytes) -> None: ...
+    def remove(self, name: str) -> None: ...
+    def each(self, call: Callable[[str], None], items: Iterable[str]) -> object: ...
+
+
+def elect(folder: BallotBox, name: str, data: bytes) -> bytes | None:
     """Return the bytes that every contender must write to `name`, or None if the file exists."""
     if folder.stat(name):
         return None
@@ -51,12 +60,12 @@ def elect(folder: "Folder", name: str, data: bytes) -> bytes | None:
         raise
 
 
-def drop_votes(folder: "Folder", name: str) -> None:
+def drop_votes(folder: BallotBox, name: str) -> None:
     """Call this only once the file exists."""
     folder.each(folder.remove, [_vote_name(name, *vote) for vote in _votes(folder, name)])
 
 
-def _votes(folder: "Folder", name: str) -> list[tuple[int, str]]:
+def _votes(folder: BallotBox, name: str) -> list[tuple[int, str]]:
     parent, _, file = name.rpartition("/")
     matches = (VOTE.fullmatch(entry.name) for entry in folder.entries(parent))
     return [(int(match["round"]), match["digest"]) for match in matches if match and match["name"] == file]

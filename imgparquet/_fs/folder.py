@@ -22,7 +22,7 @@ T = TypeVar("T")
 Url = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
-_EXTRA_OF_PROTOCOL = {"s3": "s3", "s3a": "s3", "hdfs": "hdfs"}
+EXTRA_OF_PROTOCOL = {"s3": "s3", "s3a": "s3", "hdfs": "hdfs"}
 # These list a whole tree at once, and have no folders to make: making one would create a missing bucket.
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "abfss", "az")
 _CONCURRENT_REQUESTS = 32
@@ -302,7 +302,7 @@ class Folder:
             try:
                 self._opened = (os.getpid(), *self._connect())
             except ImportError as error:
-                extra = _EXTRA_OF_PROTOCOL.get(self.protocol)
+                extra = EXTRA_OF_PROTOCOL.get(self.protocol)
                 advice = f"Run: pip install 'imgparquet[{extra}]'" if extra else str(error)
                 raise MissingExtraError(
                     f"{self.url_of()!r} needs a driver that is missing. {advice}"
@@ -317,30 +317,6 @@ class Folder:
         import fsspec
 
         return fsspec.url_to_fs(self.url, **self.options)
-
-
-def open_folder(url: Url, storage_options: StorageOptions = None) -> Folder:
-    """Return the Folder for a URL or path, without touching storage."""
-    from imgparquet._fs.backends import HdfsFolder, LocalFolder
-    from imgparquet._fs.cached import CACHE_PREFIX, CachedFolder
-    from imgparquet._fs.s3 import S3Folder
-
-    text = os.fspath(url) if isinstance(url, str | os.PathLike) else None
-    if not isinstance(text, str) or not text:
-        raise OptionError(f"Expected a path or URL, not {url!r}.")
-    if not isinstance(storage_options, Mapping | None):
-        raise OptionError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
-    local = re.sub(r"^(file|local):(//)?(?=/)|^(file|local)://", "", text)
-    if "://" not in local:
-        return LocalFolder(os.path.abspath(os.path.expanduser(local)))
-    text = re.sub(r"(?<=[^:/])/+$", "", text)
-    if CACHE_PREFIX.match(text):
-        return CachedFolder(text, storage_options)
-    scheme, _, rest = text.partition("://")
-    if scheme.lower() in _EXTRA_OF_PROTOCOL and "://" not in rest:
-        kind = HdfsFolder if scheme.lower() == "hdfs" else S3Folder
-        return kind(f"{scheme.lower()}://{rest}", storage_options)
-    return Folder(text, storage_options)
 
 
 @contextmanager

@@ -1,8 +1,10 @@
-"""What a file's name says: whether it is an image, and whether it is hidden."""
+"""What a file's name says: whether it is an image, whether it is hidden, and whether it is a user's."""
 
 from functools import lru_cache
 
 from imgparquet._images.options import IMAGE_EXTENSIONS
+
+METADATA = "_imgparquet"  # the folder of a dataset's own records
 
 # Where operating systems and file servers keep thumbnails, snapshots and deleted files.
 _SYSTEM_FOLDERS = frozenset(
@@ -13,6 +15,12 @@ _SYSTEM_FOLDERS = frozenset(
         *("@recycle", "@recently-snapshot", "@__thumb", "@transcode"),
     }
 )
+# What filesystems, file managers and version control leave in a folder that its user takes for empty.
+_HOUSEKEEPING = {
+    *("lost+found", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx"),
+    *("$recycle.bin", "system volume information"),
+    *("@eadir", "@recycle", "@recently-snapshot", "#recycle", "#snapshot", "~snapshot"),
+}
 
 
 def has_image_extension(name: str) -> bool:
@@ -30,3 +38,9 @@ def is_hidden(name: str) -> bool:
 
 
 _is_hidden_folder = lru_cache(maxsize=4096)(is_hidden)  # asked once for each of its files
+
+
+def is_housekeeping(name: str) -> bool:
+    # Some tools read a Parquet file even if its name is hidden. "._" holds macOS's attributes of another file.
+    is_dotted = name.startswith("._") or (name.startswith(".") and not name.lower().endswith(".parquet"))
+    return is_dotted or name.lower() in _HOUSEKEEPING

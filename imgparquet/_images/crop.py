@@ -1,98 +1,167 @@
-"""Putting a box of each image into its place in a batch.
+"""Putting a box of each image into its place in a batch, decoding no more of a JPEG than the box needs.
 
 A box is top, left, height and width, and whether to flip. Pixels are (height, width, channels).
 """
 
-import sys
+import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+from simplejpeg import decode_jpeg
 
-from imgparquet._images.canvas import Canvas, CanvasResizer, Filling, cut_out, is_cut_out
-from imgparquet._images.orientation import turn_upright
-from imgparquet._images.plain_jpeg import PlainJpeg, plan_decode
-from imgparquet._images.resize import resize
+from imgparquet._images.formats.jpeg import choose_reduction, read_header
+from imgparquet._images.options import DecodeOptions
+from imgparquet._images.orientation import FLIPS_COLUMNS, FLIPS_ROWS, turn_upright, turned_size
+from imgparquet._images.resize import mirror, resize
+from imgparquet.errors import ImageError
+
+_set_number = struct.Struct(">H").pack_into
+# libjpeg reports its first complaint, and this one comes only after the last row.
+_ROWS_LEFT_OVER: tuple[str, ...] = ("extraneous bytes before marker 0xd9",)
+_EXACT = (False, False)  # neither of the decoder's quick approximations
+_COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
+_LEAST_BYTES, _MAX_KEPT_BYTES = 2**22, 2**26
 
 
-class _PerThread(threading.local):
+class _Scratch(threading.local):
+    """The memory that a thread decodes into, again and again."""
+
     def __init__(self) -> None:
-        self.grey, self.color = CanvasResizer(np.uint8), CanvasResizer(np.uint32)
+        self.memory = np.empty(0, np.uint8)
+
+    def pixels(self, shape: tuple[int, int, int]) -> np.ndarray:
+        if len(self.memory) < (length := shape[0] * shape[1] * shape[2]):
+            self.memory = np.empty(max(_LEAST_BYTES, length + length // 4), np.uint8)
+        return np.ndarray(shape, np.uint8, self.memory)
+
+    def trim(self) -> None:
+        if len(self.memory) > _MAX_KEPT_BYTES:
+            self.memory = np.empty(0, np.uint8)
 
 
-_per_thread = _PerThread()
+_scratch = _Scratch()
+
+
+class PlainJpeg(NamedTuple):
+    """An 8-bit grey or colour JPEG, which any decoder takes."""
+
+    data: memoryview  # a copy of the file
+    size: tuple[int, int]  # upright
+    orientation: int
+    height_at: int | None
+
+
+def plain_jpeg(cell: memoryview, options: DecodeOptions, channels: int) -> PlainJpeg | None:
+    """Return None for any file that needs the general decoder to give so many channels."""
+    # NumPy copies without the GIL, so waiting for the disk holds up no other thread.
+    data = np.frombuffer(cell, np.uint8).copy().data
+    if data[:3] != b"\xff\xd8\xff":
+        return None
+    try:
+        header = read_header(data, options)
+    except ImageError:
+        return None
+    (height, width), own_channels, bits, is_lossless, orientation, _, has_end, height_at = header
+    is_plain = bits == 8 and own_channels in (1, 3) and has_end and not is_lossless
+    has_channels = options.color != "native" or own_channels == channels
+    if not (is_plain and has_channels and 0 < height * width <= options.max_pixels):
+        return None
+    return PlainJpeg(data, turned_size(header.size, orientation), orientation, height_at)
 
 
 def crop_pixels(pixels: np.ndarray, box: Sequence[float], out: np.ndarray) -> None:
     """Crop any array. Only a box of the output's own size may reach outside the image, where it finds zeros."""
     top, left, height, width, flip = box
     size = out.shape[:2]
-    if is_cut_out(box, size):
-        cropped = cut_out(pixels, box)
+    if not _is_cut_out(box, size):
+        out[...] = resize(pixels, (top, left), (height, width), size, has_alpha=False, flip=bool(flip))
+    elif not flip:
+        out[...] = _cut_out(pixels, box)
     else:
-        cropped = resize(pixels, (top, left), (height, width), size, has_alpha=False)
-    out[...] = cropped[:, ::-1] if flip else cropped
+        out[...] = mirror(_cut_out(pixels, box))
 
 
 def crop_bytes(
     images: Sequence[PlainJpeg | np.ndarray], boxes: list[list[float]], out: np.ndarray
 ) -> list[int]:
-    """Crop into a contiguous uint8 stack of 1, 3 or 4 channels. Return which JPEGs need the general decoder.
+    """Crop into a uint8 stack of 1, 3 or 4 channels. Return which JPEGs need the general decoder.
 
-    Every photo of every epoch comes this way, so it holds the GIL as little as it can. A pixel is one number,
-    of four bytes for three channels too. Python runs several times slower once a decoder has flushed the
-    caches, so all crops are planned before the first is made.
+    Every photo of every epoch comes this way, so it holds the GIL as little as it can. Python runs several
+    times slower once a decoder has flushed the caches, so all crops are planned before the first is made.
     """
-    count, height, width, channels = out.shape
-    size, resizer = (height, width), _per_thread.grey if channels == 1 else _per_thread.color
-    plans = []
-    for image, box in zip(images, boxes, strict=True):
-        if isinstance(image, PlainJpeg):
-            fill, harmless, canvas, window = plan_decode(image, box, size, resizer.canvas)
-            orientation = image.orientation
-        else:
-            fill, harmless, canvas, window = _plan_copy(image, box, size, resizer.canvas(image.shape[:2]))
-            orientation = 1
-        scale, scaled = resizer.plan(canvas, window, size[::-1] if orientation >= 5 else size)
-        upright = scaled if orientation == 1 else turn_upright(scaled, orientation)
-        plans.append((fill, harmless, scale, upright[:, ::-1] if box[4] else upright))
-
-    # NumPy writes in ascending order, so each pixel overwrites the spare byte of the one before.
-    # The last image's would land outside `out`, so that one is made elsewhere.
-    last, strides = np.empty(out[0].size + 1, np.uint8), (out[0].size, width * channels, channels)
-    places = [
-        *np.ndarray((count - 1, *size), resizer.dtype, out, 0, strides),
-        np.ndarray(size, resizer.dtype, last, 0, strides[1:]),
+    plans = [
+        _plan_decode(image, box, place) if isinstance(image, PlainJpeg) else (None, (), image, box, place)
+        for image, box, place in zip(images, boxes, out, strict=True)
     ]
     refused = []
-    for index, ((fill, harmless, scale, cropped), place) in enumerate(zip(plans, places, strict=True)):
+    for index, (decode, harmless, pixels, box, place) in enumerate(plans):
         try:
-            fill()
+            if decode:
+                decode()
         except ValueError as error:
             if not str(error).endswith(harmless):
                 refused.append(index)
-        scale()
-        place[...] = cropped
-    out[-1] = last[:-1].reshape(out.shape[1:])
-    resizer.trim()
+        crop_pixels(pixels, box, place)
+    _scratch.trim()
     return refused
 
 
-def _plan_copy(image: np.ndarray, box: Sequence[float], size: tuple[int, ...], canvas: Canvas) -> Filling:
-    """Plan to copy the rows that the filter reaches."""
-    image, pixels, (height, width, channels) = np.ascontiguousarray(image), canvas.pixels, image.shape
-    margin = box[2] / size[0] + 1
-    first = min(height - 1, max(0, int(box[0] - margin)))
-    stop = max(first + 1, min(height, int(box[0] + box[2] + margin) + 1))
-    # Of three channels, a pixel's spare byte is the next one's first. The very last has no next.
-    lacks_byte = channels == 3 and stop == height
-    count = (stop - first) * width - lacks_byte
-    source = np.ndarray(count, pixels.dtype, image, first * width * channels, (channels,))
-    target = np.ndarray(count, pixels.dtype, pixels, first * pixels.strides[0])
+def _plan_decode(
+    jpeg: PlainJpeg, box: Sequence[float], out: np.ndarray
+) -> tuple[Callable[[], object], tuple[str, ...], np.ndarray, Sequence[float], np.ndarray]:
+    """Return a call that decodes, the endings of its harmless errors, and then the arguments of `crop_pixels`.
 
-    def copy() -> None:
-        target[...] = source
-        if lacks_byte:
-            pixels[-1, -1] = int.from_bytes(image[-1, -1].tobytes() + b"\0", sys.byteorder)
+    These are as the image is stored, not upright, and perhaps reduced.
+    """
+    size, channels = out.shape[:2], out.shape[2]
+    data, (full_height, full_width), orientation, height_at = jpeg
+    top, left, height, width, flip = box
+    if orientation in FLIPS_COLUMNS:
+        left = full_width - left - width
+    if orientation in FLIPS_ROWS:
+        top = full_height - top - height
+    if orientation >= 5:
+        top, left, height, width = left, top, width, height
+        full_height, full_width, size = full_width, full_height, size[::-1]
 
-    return copy, (), canvas, box[:4]
+    shrink = height / size[0]
+    reduction = 1 if shrink < 2 else choose_reduction((full_height, full_width), min(shrink, width / size[1]))
+    # The filter reaches below the box, and the last row decoded has its colour smoothed differently.
+    rows = max(0, int(top + height + shrink / 2)) + 3 * reduction
+    # Entropy decoding is most of the work. The rows above a box cannot be skipped, but those below it can,
+    # by lowering the height in the header.
+    if height_at and rows < full_height:
+        _set_number(data, height_at, rows)
+        expected = _ROWS_LEFT_OVER
+    else:
+        rows, expected = full_height, ()
+    if orientation != 1:
+        # Orientations 6 and 8 undo each other, and the others undo themselves.
+        out = turn_upright(out[:, ::-1] if flip else out, {6: 8, 8: 6}.get(orientation, orientation))
+        flip = False
+    pixels = _scratch.pixels((-(-rows // reduction), -(-full_width // reduction), channels))
+    # simplejpeg takes the smallest scale that gives at least this size.
+    least = pixels.shape[:2] if reduction > 1 else (0, 0)
+    decode = partial(decode_jpeg, data, _COLORSPACES[channels], *_EXACT, *least, 1, pixels)
+    box = (top / reduction, left / reduction, height / reduction, width / reduction, flip)
+    return decode, expected, pixels, box, out
+
+
+def _is_cut_out(box: Sequence[float], size: tuple[int, ...]) -> bool:
+    """Whether a box takes whole pixels as they are."""
+    return size == (box[2], box[3]) and not (box[0] % 1 or box[1] % 1)
+
+
+def _cut_out(pixels: np.ndarray, box: Sequence[float]) -> np.ndarray:
+    """Return such a box, with zeros where it reaches outside the image."""
+    top, left, height, width = map(int, box[:4])
+    first_row, first_column = max(top, 0), max(left, 0)
+    inside = pixels[first_row : max(0, top + height), first_column : max(0, left + width)]
+    if inside.shape[:2] == (height, width):
+        return inside
+    padded = np.zeros((height, width, *pixels.shape[2:]), pixels.dtype)
+    padded[first_row - top :, first_column - left :][: len(inside), : inside.shape[1]] = inside
+    return padded

@@ -1,27 +1,31 @@
-"""Antialiased bilinear resizing of any array, with SIMD."""
+"""Antialiased bilinear resizing of any array. Pairs are (vertical, horizontal).
+
+libstb has Pillow's filter and is several times as fast, but it takes only bytes, and windows of whole pixels.
+Pillow gets the rest. The choice depends on the arguments alone, so it is the same on every machine.
+"""
 
 import math
-import threading
+from functools import lru_cache
+from typing import NamedTuple
 
+import libstb
 import numpy as np
-from cykooz_resizer import CropBox, FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
 
-BILINEAR = ResizeAlg.convolution(FilterType.bilinear)
-# By dtype, then by the number of channels.
-_PIXEL_TYPES: dict[np.dtype, tuple[PixelType, ...]] = {
-    np.dtype(np.uint8): (PixelType.U8, PixelType.U8x2, PixelType.U8x3, PixelType.U8x4),
-    np.dtype(np.uint16): (PixelType.U16, PixelType.U16x2, PixelType.U16x3, PixelType.U16x4),
-    np.dtype(np.float32): (PixelType.F32, PixelType.F32x2, PixelType.F32x3, PixelType.F32x4),
-}
+_BILINEAR = libstb.Resizer("linear", srgb=False, max_bytes=2**40)
+# How far a window's edge may move to lie between two pixels, in pixels of the result.
+_TOLERANCE = 0.1
+_MAX_SPARE_PIXELS = 16
+# libstb repeats a window's edge, where Pillow looks past it. In a small image, the edge is much of the whole.
+_SMALL_AREA = 80 * 80
 
 
-class _PerThread(threading.local):
-    def __init__(self) -> None:
-        # A resizer keeps its scratch memory between calls, and serves one call at a time.
-        self.resizer = Resizer()
+class _Span(NamedTuple):
+    """Along one axis, pixels `first` to `stop` scale to `length`, of which the first `spare` are dropped."""
 
-
-_per_thread = _PerThread()
+    first: int
+    stop: int
+    length: int
+    spare: int
 
 
 def resize(
@@ -31,46 +35,96 @@ def resize(
     size: tuple[int, int],
     *,
     has_alpha: bool,
+    flip: bool = False,
 ) -> np.ndarray:
-    """Scale the `window` whose top left is `corner` to `size`. Pairs are (vertical, horizontal).
-
-    The result may be read-only.
-    """
-    if pixels.dtype not in _PIXEL_TYPES:
-        resized = resize(pixels.astype(np.float32), corner, window, size, has_alpha=has_alpha)
-        return _from_float32(resized, pixels.dtype)
+    """Scale the `window` whose top left is `corner` to `size`. The result may be read-only, or a view."""
     channels = pixels.shape[2] if pixels.ndim == 3 else 1
-    if channels > 4:
-        bands = [resize(pixels[..., n], corner, window, size, has_alpha=False) for n in range(channels)]
-        return np.stack(bands, axis=-1)
+    # Both libraries take a second or fourth channel for alpha.
+    is_picture = pixels.dtype == np.uint8 and channels in ((2, 4) if has_alpha else (1, 3))
+    if is_picture and (size[0] * size[1] > _SMALL_AREA or window[0] * window[1] > _SMALL_AREA):
+        rows, columns = _span(corner[0], window[0], size[0]), _span(corner[1], window[1], size[1])
+        if rows and columns:
+            return _with_libstb(pixels, rows, columns, size, flip)
+    if pixels.ndim == 2 or (is_picture and channels == 3):
+        resized = _with_pillow(pixels, corner, window, size)
+    elif has_alpha and channels <= 4:
+        alpha = pixels[..., -1:].astype(np.float32)
+        weighted = resize(np.dstack([pixels[..., :-1] * alpha, alpha]), corner, window, size, has_alpha=False)
+        weighted[..., :-1] /= np.where(weighted[..., -1:] == 0, np.inf, weighted[..., -1:])
+        resized = _from_float(weighted, pixels.dtype)
+    else:
+        bands = [resize(band, corner, window, size, has_alpha=False) for band in np.moveaxis(pixels, 2, 0)]
+        resized = np.stack(bands, axis=-1)
+    return mirror(resized) if flip else resized
 
-    # The resizer takes only bytes, so leave what the filter cannot reach out of the copy.
-    rows, top, height = _reach(corner[0], window[0], size[0], pixels.shape[0])
-    columns, left, width = _reach(corner[1], window[1], size[1], pixels.shape[1])
-    pixels = pixels[rows, columns]
-    pixel_type = _PIXEL_TYPES[pixels.dtype][channels - 1]
-    source = ImageData(pixels.shape[1], pixels.shape[0], pixel_type, np.ascontiguousarray(pixels).tobytes())
-    target = ImageData(size[1], size[0], pixel_type)
-    options = ResizeOptions(BILINEAR, use_alpha=has_alpha, crop_box=CropBox(left, top, width, height))
-    _per_thread.resizer.resize(source, target, options)
-    shape = size + pixels.shape[2:]
-    return np.frombuffer(target.get_buffer(), pixels.dtype, math.prod(shape)).reshape(shape)
+
+def mirror(pixels: np.ndarray) -> np.ndarray:
+    """Swap left and right. NumPy would copy a few bytes at a time, which takes longer than resizing."""
+    if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((3,), (4,)):
+        return pixels[:, ::-1]
+    return libstb.Image(pixels.copy()).flip_horizontal().numpy()
+
+
+@lru_cache(maxsize=4096)
+def _span(start: float, length: float, output_length: int) -> _Span | None:
+    """Widen a window by whole pixels of the result, until both its edges lie between pixels of the source."""
+    step = length / output_length
+    before, after = _spare_pixels(start, -step), _spare_pixels(start + length, step)
+    if before is None or after is None:
+        return None
+    first, stop = round(start - before * step), round(start + length + after * step)
+    return _Span(first, stop, before + output_length + after, before) if first < stop else None
+
+
+def _spare_pixels(edge: float, step: float) -> int | None:
+    for count in range(_MAX_SPARE_PIXELS + 1):
+        if abs(math.remainder(edge + count * step, 1)) <= _TOLERANCE * abs(step):
+            return count
+    return None
+
+
+def _with_libstb(
+    pixels: np.ndarray, rows: _Span, columns: _Span, size: tuple[int, int], flip: bool
+) -> np.ndarray:
+    (top, bottom, height, above), (left, right, width, beside) = rows, columns
+    source = pixels[max(top, 0) : bottom, max(left, 0) : right]
+    if source.shape[:2] != (bottom - top, right - left):
+        outside = [(-top, bottom - pixels.shape[0]), (-left, right - pixels.shape[1]), (0, 0)]
+        source = np.pad(source, np.maximum(outside[: pixels.ndim], 0), "edge")
+    # libstb shares only memory that is contiguous and writable. NumPy copies without the GIL.
+    image = _BILINEAR.resize(libstb.Image(source if source.flags.carray else source.copy()), width, height)
+    if (height, width) != size:
+        image = image.crop(beside, above, size[1], size[0])
+    resized = (image.flip_horizontal() if flip else image).numpy()
+    return resized if pixels.ndim == 3 else resized.reshape(size)
+
+
+def _with_pillow(
+    pixels: np.ndarray, corner: tuple[float, float], window: tuple[float, float], size: tuple[int, int]
+) -> np.ndarray:
+    from PIL import Image
+
+    rows, top, bottom = _reach(corner[0], window[0], size[0], pixels.shape[0])
+    columns, left, right = _reach(corner[1], window[1], size[1], pixels.shape[1])
+    values = np.ascontiguousarray(pixels[rows, columns], np.uint8 if pixels.dtype == np.uint8 else np.float32)
+    image = Image.fromarray(values).resize(size[::-1], Image.Resampling.BILINEAR, (left, top, right, bottom))
+    return _from_float(np.asarray(image), pixels.dtype)
 
 
 def _reach(start: float, length: float, output_length: int, available: int) -> tuple[slice, float, float]:
-    """Along one axis, return the pixels that the filter reads, and the window's start and length in them."""
+    """Along one axis, return the pixels that the filter reads, and the window's start and end in them."""
     margin = length / output_length + 1
     first = max(0, int(start - margin))
     stop = min(available, math.ceil(start + length + margin))
-    # The resizer refuses a window that rounding has pushed over the edge.
-    return slice(first, stop), start - first, min(length, stop - start)
+    # Pillow refuses a window that rounding has pushed over the edge.
+    return slice(first, stop), max(0, start - first), min(start + length, stop) - first
 
 
-def _from_float32(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _from_float(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if dtype.kind == "b":
         return values >= 0.5
-    if dtype.kind == "f":
-        return values.astype(dtype)
+    if dtype.kind == "f" or values.dtype == dtype:
+        return values.astype(dtype, copy=False)
     # float32 rounds the largest 32-bit integers up, out of their dtype's range.
     largest = np.nextafter(float(np.iinfo(dtype).max), 0)
     return np.rint(np.minimum(values, largest, dtype=np.float64)).astype(dtype)

@@ -9,8 +9,10 @@ from contextlib import suppress
 from typing import Any
 
 from imgparquet._format.footer import ROW_GROUPS_KEY, UNISCHEMA_KEY
-from imgparquet._format.snapshot import COMMON_METADATA, METADATA, latest_snapshot
-from imgparquet._fs.folder import Folder, open_folder
+from imgparquet._format.snapshot import COMMON_METADATA, latest_snapshot
+from imgparquet._fs.folder import Folder
+from imgparquet._fs.names import METADATA
+from imgparquet._fs.urls import open_folder
 from imgparquet._interop.survey import Survey, read_footer
 from imgparquet.errors import DamagedDatasetError, StorageError
 

@@ -10,9 +10,9 @@ from urllib.parse import unquote
 import numpy as np
 
 from imgparquet._format.partitions import HIVE_NULL
-from imgparquet._format.snapshot import COMMON_METADATA, METADATA
+from imgparquet._format.snapshot import COMMON_METADATA
 from imgparquet._fs.folder import Entry, Folder
-from imgparquet._fs.housekeeping import is_housekeeping
+from imgparquet._fs.names import METADATA, is_housekeeping
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._text import some_of
 from imgparquet.errors import ImgParquetWarning, NotFoundError, SchemaError

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._images.crop import crop_bytes, crop_pixels
+from imgparquet._images.crop import PlainJpeg, crop_bytes, crop_pixels, plain_jpeg
 from imgparquet._images.options import DecodeOptions, decode_options
-from imgparquet._images.plain_jpeg import PlainJpeg, plain_jpeg
 from imgparquet._read.annotations import Annotations
 from imgparquet._read.crops import Crop, choose_boxes
 from imgparquet._read.io.cells import Allocate, Cells, is_stackable

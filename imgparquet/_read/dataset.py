@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 from imgparquet import _read
 from imgparquet._check import megabytes, whole_number
 from imgparquet._format.footer import check_longest_file
-from imgparquet._format.snapshot import METADATA, Snapshot, read_rejections, read_snapshot, snapshot_numbers
-from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
+from imgparquet._format.snapshot import Snapshot, read_rejections, read_snapshot, snapshot_numbers
+from imgparquet._fs.folder import Folder, StorageOptions, Url
+from imgparquet._fs.names import METADATA
+from imgparquet._fs.urls import open_folder
 from imgparquet._read.io.columns import rows_of
 from imgparquet._read.io.row_groups import RowGroups
 from imgparquet._read.plan import DEFAULT_WINDOW_MB, Plan, make_plan

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from imgparquet._images.failure import is_environment_error
 from imgparquet._schema.codecs import (
     Codec,
     ScalarCodec,
@@ -79,8 +80,7 @@ def cell_failure(error: Exception, cell: str) -> Exception:
         return MissingExtraError(message)
     if isinstance(error, UnsupportedError):
         return UnsupportedError(message)
-    is_io_error = isinstance(error, OSError) and error.errno is not None
-    return StorageError(message) if is_io_error else DamagedDatasetError(message)
+    return StorageError(message) if is_environment_error(error) else DamagedDatasetError(message)
 
 
 def _decode_present(field: UnischemaField, cells: pa.Array) -> Column:

@@ -3,7 +3,8 @@
 import re
 from typing import Literal
 
-from imgparquet._fs.folder import StorageOptions, Url, open_folder
+from imgparquet._fs.folder import StorageOptions, Url
+from imgparquet._fs.urls import open_folder
 from imgparquet._sources.idx import starts_like_idx
 from imgparquet._sources.libsvm_text import starts_like_libsvm
 from imgparquet._sources.pieces import InputFiles

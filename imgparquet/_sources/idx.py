@@ -12,7 +12,8 @@ from imgparquet._build.chunk import Chunk, RowNames
 from imgparquet._build.origin import Listing, Origin, Request
 from imgparquet._build.source import Source
 from imgparquet._digests.fingerprint import digest
-from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
+from imgparquet._fs.folder import Folder, StorageOptions, Url
+from imgparquet._fs.urls import open_folder
 from imgparquet._sources.pieces import (
     FilePiece,
     InputFiles,

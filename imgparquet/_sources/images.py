@@ -7,7 +7,8 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from imgparquet._build.source import Source
-from imgparquet._fs.folder import Folder, StorageOptions, Url, open_folder
+from imgparquet._fs.folder import Folder, StorageOptions, Url
+from imgparquet._fs.urls import open_folder
 from imgparquet._images.options import DEFAULT_MAX_PIXELS
 from imgparquet._sources.fetching import Found
 from imgparquet._sources.file_columns import File

@@ -17,7 +17,8 @@ from imgparquet._build.origin import Listing, Origin, Request
 from imgparquet._build.source import Source
 from imgparquet._check import flag, whole_number
 from imgparquet._digests.fingerprint import digest
-from imgparquet._fs.folder import Entry, Folder, StorageOptions, Url, open_folder
+from imgparquet._fs.folder import Entry, Folder, StorageOptions, Url
+from imgparquet._fs.urls import open_folder
 from imgparquet._sources.libsvm_text import MAX_FEATURES, Parser, data_lines
 from imgparquet._sources.pieces import (
     FilePiece,

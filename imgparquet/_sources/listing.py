@@ -9,8 +9,9 @@ from fnmatch import fnmatchcase
 from itertools import takewhile
 from typing import NamedTuple
 
-from imgparquet._fs.folder import Entry, Folder, open_folder
+from imgparquet._fs.folder import Entry, Folder
 from imgparquet._fs.names import has_image_extension, is_image
+from imgparquet._fs.urls import open_folder
 from imgparquet._images.options import IMAGE_EXTENSIONS
 from imgparquet._sources.fetching import FileFetcher, Found
 from imgparquet._sources.file_columns import File

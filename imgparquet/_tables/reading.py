@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from imgparquet._fs.compression import DAMAGE, decompressed, is_compressed
-from imgparquet._fs.folder import Folder, StorageOptions, open_folder
+from imgparquet._fs.folder import Folder, StorageOptions
 from imgparquet._fs.names import is_hidden
+from imgparquet._fs.urls import open_folder
 from imgparquet._schema.codecs import CompressedImageCodec, CompressedNdarrayCodec
 from imgparquet._schema.unischema import Hint
 from imgparquet._tables.header import Clues, TextRows, table_of

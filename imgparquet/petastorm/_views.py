@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from imgparquet._check import whole_number
-from imgparquet._fs.folder import Folder, StorageOptions, open_folder
+from imgparquet._fs.folder import Folder, StorageOptions
+from imgparquet._fs.urls import open_folder
 from imgparquet._interop.opening import foreign_snapshot
 from imgparquet._read.dataset import Dataset, open_dataset, view_of
 from imgparquet._read.io.cache import open_cache

@@ -31,7 +31,7 @@ from support.faults import (
 
 import imgparquet as ip
 from imgparquet._format.vacuum import vacuum as vacuum_folder
-from imgparquet._fs.folder import open_folder
+from imgparquet._fs.urls import open_folder
 from imgparquet.errors import StorageError
 
 pytestmark = pytest.mark.filterwarnings("ignore:The build is committed")

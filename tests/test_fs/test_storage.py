@@ -27,8 +27,8 @@ from support.services import LOOPBACK, Place, free_port
 
 import imgparquet as ip
 from imgparquet._cli import main
-from imgparquet._fs import backends
-from imgparquet._fs.folder import open_folder
+from imgparquet._fs import hdfs
+from imgparquet._fs.urls import open_folder
 from imgparquet.errors import AlreadyExistsError, MissingExtraError, NotFoundError, OptionError, StorageError
 
 ODD = "a#b?c%20d=e [f]*+&é"
@@ -227,7 +227,7 @@ def assert_each_fails(place, photos, tmp_path, error, message, most_calls):
 def test_a_missing_driver_names_its_extra(protocol, module, photos, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, protocol, raising=False)
-    monkeypatch.setattr(backends, "_hdfs_driver", backends._hdfs_driver.__wrapped__)
+    monkeypatch.setattr(hdfs, "_hdfs_driver", hdfs._hdfs_driver.__wrapped__)
     address = f"{LOOPBACK}:{free_port()}"
     place = Place(f"{protocol}://{address}/ds", {"endpoint_url": f"http://{address}"})
     assert_each_fails(

@@ -1,6 +1,4 @@
 import pickle
-import subprocess
-import sys
 import tracemalloc
 from functools import partial
 from itertools import islice
@@ -381,22 +379,6 @@ def test_options_are_checked_at_once(sixty, make, message):
 def test_crops_pickle_and_compare():
     assert pickle.loads(pickle.dumps(CROPS)) == CROPS
     assert ip.CenterCrop(8) == ip.CenterCrop((8, 8)) != ip.CenterCrop(9)
-
-
-def test_an_unknown_pillow_gives_the_same_pixels(folder):
-    ds = build(folder, store="original")
-    program = (
-        "import sys, PIL\n"
-        "PIL.__version__ = '99.0.0'\n"
-        "import PIL._imaging\n"
-        "PIL._imaging.PILLOW_VERSION = PIL.__version__\n"
-        "import cykooz_resizer.rust_lib, imgparquet as ip\n"
-        "cykooz_resizer.rust_lib.PilImageWrapper = None\n"
-        "reader = ip.open_dataset(sys.argv[1]).reader(batch_size=5, crop=ip.RandomResizedCrop(24, flip=0.5))\n"
-        "sys.stdout.buffer.write(next(reader)['image'])\n"
-    )
-    expected = next(ds.reader(batch_size=5, crop=ip.RandomResizedCrop(24, flip=0.5)))["image"]
-    assert subprocess.check_output([sys.executable, "-c", program, ds.url]) == expected.tobytes()
 
 
 @given(

@@ -16,7 +16,7 @@ from support.input_files import build, class_names, png, rows_of, write_files
 
 import imgparquet as ip
 from imgparquet import errors
-from imgparquet._fs.backends import LocalFolder
+from imgparquet._fs.local import LocalFolder
 from imgparquet._sources import inventory
 
 FILES = {f"{label}/{n} é.png": png(n + 100 * (label == "dog")) for label in ("cat", "dog") for n in range(12)}

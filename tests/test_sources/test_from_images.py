@@ -17,7 +17,7 @@ from support.input_files import build, class_names, png, rows_of, write_files
 
 import imgparquet as ip
 from imgparquet import errors
-from imgparquet._fs.folder import open_folder
+from imgparquet._fs.urls import open_folder
 
 PETS = {"cat/1.png": png(1), "cat/kitten/2.png": png(2), "dog/3.PNG": png(3)}
 

@@ -19,7 +19,8 @@ import numpy as np
 from xxhash import xxh3_64_digest, xxh3_128_hexdigest
 
 from imgparquet._format.manifest import DataFile
-from imgparquet._fs.folder import Url, open_folder
+from imgparquet._fs.folder import Url
+from imgparquet._fs.urls import open_folder
 from imgparquet._read.io.layout import Range
 from imgparquet._read.io.row_groups import MakeFetcher, RemoteFetcher, RowGroups, Want, map_file
 from imgparquet._read.threads import Pool

@@ -14,7 +14,8 @@ from itertools import chain
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from imgparquet._fs.folder import Folder, StorageOptions, open_folder
+from imgparquet._fs.folder import Folder, StorageOptions
+from imgparquet._fs.urls import open_folder
 from imgparquet._text import INTEGER, composed, some_of
 from imgparquet.errors import OptionError, SourceError
 

@@ -1,21 +1,21 @@
-"""Where a local disk and HDFS need other calls than fsspec's general ones."""
+"""A local disk, and what differs there between Linux, macOS and Windows."""
 
 import errno
-import json
 import os
 import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
 from imgparquet._fs.folder import Entry, Folder, as_text, draft_beside
-from imgparquet._fs.hdfs_fork import refuse_if_forked
 from imgparquet._fs.retry import storage_error, with_retries
 from imgparquet.errors import ImgParquetError, NotFoundError
+
+if sys.platform != "win32":
+    import fcntl
 
 T = TypeVar("T")
 
@@ -30,6 +30,7 @@ _NO_HARD_LINKS = (
 )
 # A rival's claim is there, or the mount cannot rename folders.
 _CLAIM_REFUSED = (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMFILE)
+_NO_SUCH_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY)
 
 
 class _WrittenEarly:
@@ -64,6 +65,11 @@ class LocalFolder(Folder):
         return f"{self.url.removesuffix('/')}/{name}" if name else self.url
 
     url_of = local_path = path_of
+
+    @classmethod
+    def at(cls, path: str) -> "LocalFolder":
+        """Take a path as a user types it. Windows accepts "/" too, so every URL here is spelled with that."""
+        return cls(os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/"))
 
     def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
         path = self.path_of(name)
@@ -165,7 +171,8 @@ class LocalFolder(Folder):
     def _create(self, path: str, data: bytes) -> bool:
         with self._draft(path, data) as draft:
             try:
-                os.link(draft, path)
+                # Windows renames only to a free name, on any filesystem.
+                (os.rename if sys.platform == "win32" else os.link)(draft, path)
             except FileExistsError:
                 return False
             except OSError as error:
@@ -231,82 +238,31 @@ class LocalFolder(Folder):
                 os.unlink(draft)
 
 
-class HdfsFolder(Folder):
-    """Goes through hdfs-native, which needs no JVM. A rename is HDFS's only create-if-absent."""
-
-    def _connect(self) -> tuple[Any, str]:
-        refuse_if_forked(self.url_of())
-        driver = _hdfs_driver()
-        authority, _, path = self.url.removeprefix("hdfs://").partition("/")
-        address = driver._get_kwargs_from_urls(f"hdfs://{authority}/")
-        # Hadoop's settings are text, whatever they stand for.
-        settings = {
-            key: value if isinstance(value, str) else json.dumps(value) for key, value in self.options.items()
-        }
-        if address["port"]:
-            # The driver would wait three minutes for a failover, and this URL names a single NameNode.
-            settings.setdefault("dfs.client.failover.max.attempts", "0")
-        return driver(**{**address, **settings}), f"/{path}"
-
-    def write(self, name: str, data: bytes) -> None:
-        self._call("write", name, lambda path: self.fs.mv(self._draft(path, data), path, overwrite=True))
-
-    def links(self, name: str = "") -> set[str]:
-        return set()
-
-    def remove_tree(self, name: str) -> None:
-        with suppress(NotFoundError):
-            self._call("delete", name, lambda path: self.fs.rm(path, recursive=True))
-
-    def remove_if_empty(self, name: str) -> None:
-        with suppress(Exception):
-            self.fs.rmdir(self.path_of(name))
-
-    def _draft(self, path: str, data: bytes) -> str:
-        draft = draft_beside(path)
-        self.fs.pipe_file(draft, data)
-        return draft
-
-    def _can_create_once(self, name: str) -> bool:
-        return True
-
-    def _create(self, path: str, data: bytes) -> bool:
-        draft = self._draft(path, data)
-        try:
-            self.fs.mv(draft, path)
-        except FileExistsError:
-            self.fs.rm(draft)
-            return False
-        return True
-
-    def _move(self, source: str, target: str, size: int) -> None:
-        self._call("move", source, lambda path: self.fs.mv(path, self._with_parent(self.path_of(target))))
-
-
-@cache  # fsspec shares connections per class
-def _hdfs_driver() -> Any:
-    from hdfs_native.fsspec import HdfsFileSystem
-
-    class LiteralPaths(HdfsFileSystem):
-        # The driver parses paths as URLs, which cuts names at "#" and "?".
-        @classmethod
-        def _strip_protocol(cls, path: str) -> str:
-            return path
-
-    return LiteralPaths
-
-
 def _flush_to_disk(file: IO[bytes]) -> None:
     file.flush()
-    os.fsync(file.fileno())
+    _sync(file.fileno())
+
+
+def _sync(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        # There, fsync leaves the data in the drive's cache. Network mounts offer nothing better.
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in _NO_SUCH_SYNC:
+                raise
+    os.fsync(descriptor)
 
 
 def _sync_folder(path: str) -> None:
+    if sys.platform == "win32":  # it cannot open a folder
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _sync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync a folder
+        if error.errno not in _NO_SUCH_SYNC:  # some mounts cannot sync a folder
             raise
     finally:
         os.close(descriptor)

@@ -1,14 +1,40 @@
-"""URLs that begin with one of fsspec's caches, such as `simplecache::s3://bucket/train`."""
+"""From a URL or path to its kind of folder, also where it names a cache, as `simplecache::s3://bucket/train` does."""
 
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-from imgparquet._format.snapshot import METADATA
-from imgparquet._fs.folder import Folder, open_folder
+from imgparquet._fs.folder import EXTRA_OF_PROTOCOL, Folder, StorageOptions, Url
+from imgparquet._fs.hdfs import HdfsFolder
+from imgparquet._fs.local import LocalFolder
+from imgparquet._fs.names import METADATA
+from imgparquet._fs.s3 import S3Folder
+from imgparquet.errors import OptionError
 
-CACHE_PREFIX = re.compile(r"(simplecache|filecache|blockcache|cached)(?:://)?::")
+_CACHE_PREFIX = re.compile(r"(simplecache|filecache|blockcache|cached)(?:://)?::")
+
+
+def open_folder(url: Url, storage_options: StorageOptions = None) -> Folder:
+    """Return the Folder for a URL or path, without touching storage."""
+    text = os.fspath(url) if isinstance(url, str | os.PathLike) else None
+    if not isinstance(text, str) or not text:
+        raise OptionError(f"Expected a path or URL, not {url!r}.")
+    if not isinstance(storage_options, Mapping | None):
+        raise OptionError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
+    local = re.sub(r"^(file|local):(//)?(?=/)|^(file|local)://", "", text)
+    if "://" not in local:
+        # A URL such as file:///C:/photos has a slash before the drive.
+        return LocalFolder.at(local[1:] if local[:1] == "/" and os.path.splitdrive(local[1:])[0] else local)
+    text = re.sub(r"(?<=[^:/])/+$", "", text)
+    if _CACHE_PREFIX.match(text):
+        return CachedFolder(text, storage_options)
+    scheme, _, rest = text.partition("://")
+    if scheme.lower() in EXTRA_OF_PROTOCOL and "://" not in rest:
+        kind = HdfsFolder if scheme.lower() == "hdfs" else S3Folder
+        return kind(f"{scheme.lower()}://{rest}", storage_options)
+    return Folder(text, storage_options)
 
 
 def _past_the_cache(method: str) -> Callable[..., Any]:
