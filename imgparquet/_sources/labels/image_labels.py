@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -97,7 +96,7 @@ def labels_from_names(paths: Sequence[str], names: list[str | None], pinned: Pin
             f"{paths[names.index(unknown[0])]!r} has the class {unknown[0]!r}, but classes holds only "
             f"{some_of(classes or (), 10)}. Add {some_of(unknown)} at the end of classes, or leave those images out."
         )
-    numbers = np.fromiter(map(number_of.get, names, repeat(0)), np.int64)
+    numbers = np.array([0 if name is None else number_of[name] for name in names], np.int64)
     notes = [] if pinned else _doubts_on_names(distinct, len(names) - names.count(None))
     return Labels({"label": numbers}, classes, notes=notes)
 
