@@ -24,6 +24,10 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        # On Windows, click would expand even a quoted glob, and `$name` in any value.
+        return super().main(*args, **{**kwargs, "windows_expand_args": False})
+
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale cannot spell

@@ -24,7 +24,6 @@ def demo(dest: str | None) -> None:
 
     The dataset is kept if you name a DEST.
     """
-    import numpy as np
 
     import imgparquet as ip
     from imgparquet._build.plan import write_options
@@ -48,26 +47,36 @@ def demo(dest: str | None) -> None:
             outcome = run_build(source, folder, write_options(None, num_files=4), runner, None)
         print_summary(outcome, folder, time.monotonic() - started)
 
-        ds = ip.open_dataset(url)
-        classes = ds.classes or []
-        with ds.reader(batch_size=64, shuffle=True) as reader:
-            batches = list(reader)
-        matching = sum(
-            np.array_equal(image, originals[path]) and path.startswith(f"{classes[label]}/")
-            for batch in batches
-            for image, label, path in zip(batch["image"], batch["label"], batch["path"], strict=True)
-        )
-        first = batches[0]
-        say(
-            f"\n3. Read {len(batches)} shuffled batches. The first holds images of shape {np.shape(first['image'])}:\n"
-        )
-        pictures = [_as_text(first["image"][n], classes[first["label"][n]]) for n in range(_SHOWN)]
-        say("\n".join("".join(parts).rstrip() for parts in zip(*pictures, strict=True)))
-        say(f"\n{matching:,} of {len(originals):,} rows have the pixels and label of their file.")
+        matching = _read_back(url, originals)
     if matching != len(originals):
         raise SystemExit(1)
     if dest is None:
         say("The demo's files are deleted. To keep the dataset, run: imgparquet demo DEST")
+
+
+def _read_back(url: str, originals: dict[str, "np.ndarray"]) -> int:
+    """Return how many rows are right. The dataset goes with this call, since Windows deletes no open file."""
+    import numpy as np
+
+    import imgparquet as ip
+
+    ds = ip.open_dataset(url)
+    classes = ds.classes or []
+    with ds.reader(batch_size=64, shuffle=True) as reader:
+        batches = list(reader)
+    matching = sum(
+        np.array_equal(image, originals[path]) and path.startswith(f"{classes[label]}/")
+        for batch in batches
+        for image, label, path in zip(batch["image"], batch["label"], batch["path"], strict=True)
+    )
+    first = batches[0]
+    say(
+        f"\n3. Read {len(batches)} shuffled batches. The first holds images of shape {np.shape(first['image'])}:\n"
+    )
+    pictures = [_as_text(first["image"][n], classes[first["label"][n]]) for n in range(_SHOWN)]
+    say("\n".join("".join(parts).rstrip() for parts in zip(*pictures, strict=True)))
+    say(f"\n{matching:,} of {len(originals):,} rows have the pixels and label of their file.")
+    return matching
 
 
 def _save_sample(folder: Path) -> dict[str, "np.ndarray"]:

@@ -30,6 +30,7 @@ _NO_HARD_LINKS = (
 )
 # A rival's claim is there, or the mount cannot rename folders.
 _CLAIM_REFUSED = (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMFILE)
+_WINDOWS_INVALID_NAME = 123
 _NO_SUCH_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY)
 
 
@@ -87,7 +88,7 @@ class LocalFolder(Folder):
 
     def stat(self, name: str = "") -> Entry | None:
         try:
-            return _entry(name, self._call("look at", name, os.stat))
+            return _entry(name, self._call("look at", name, _stat))
         except NotFoundError:
             return None
 
@@ -266,6 +267,15 @@ def _sync_folder(path: str) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def _stat(path: str) -> os.stat_result:
+    try:
+        return os.stat(path)
+    except OSError as error:
+        if getattr(error, "winerror", None) == _WINDOWS_INVALID_NAME:  # such as a glob
+            raise FileNotFoundError(path) from error
+        raise
 
 
 def _scan(path: str) -> list[tuple[str, os.stat_result]]:

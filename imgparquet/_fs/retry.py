@@ -29,6 +29,7 @@ _ADVICE_BY_ERRNO = {
     errno.ENAMETOOLONG: "Use a shorter name.",
     errno.ELOOP: "Mend the symbolic link.",
 }
+_WINDOWS_IN_USE = (5, 32, 1224)  # access denied, a sharing violation, a mapped file
 
 
 def with_retries(action: str, url: str, call: Callable[[], T]) -> T:
@@ -69,7 +70,11 @@ def storage_error(action: str, url: str, error: Exception) -> ImgParquetError:
         return NotFoundError(f"Could not {action} {url!r}: it does not exist. Check the path.")
     if isinstance(error, TypeError) and "keyword argument" in str(error):  # some drivers connect lazily
         return OptionError(f"Could not open {url!r}: {error}. Check the names in storage_options.")
-    if _is_refusal(error):
+    if getattr(error, "winerror", None) in _WINDOWS_IN_USE:
+        advice = (
+            "Check the permissions, and close whatever has it open: a Dataset or its batches do, on Windows."
+        )
+    elif _is_refusal(error):
         advice = "Check the permissions, and the credentials in storage_options or the environment."
     else:
         advice = _ADVICE_BY_ERRNO.get(_errno(error), "Check the path, and that the storage is reachable.")

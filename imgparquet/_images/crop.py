@@ -13,9 +13,9 @@ import numpy as np
 from simplejpeg import decode_jpeg
 
 from imgparquet._images.formats.jpeg import choose_reduction, read_header
+from imgparquet._images.geometry import FLIPS_COLUMNS, FLIPS_ROWS, turn_upright, turned_size
 from imgparquet._images.options import DecodeOptions
-from imgparquet._images.orientation import FLIPS_COLUMNS, FLIPS_ROWS, turn_upright, turned_size
-from imgparquet._images.resize import mirror, resize
+from imgparquet._images.resize import mirror, plan_quick_resize, resize
 from imgparquet.errors import ImageError
 
 _set_number = struct.Struct(">H").pack_into
@@ -27,12 +27,12 @@ _LEAST_BYTES, _MAX_KEPT_BYTES = 2**22, 2**26
 
 
 class _Scratch(threading.local):
-    """The memory that a thread decodes into, again and again."""
+    """Memory that a thread uses for one image after another."""
 
     def __init__(self) -> None:
         self.memory = np.empty(0, np.uint8)
 
-    def pixels(self, shape: tuple[int, int, int]) -> np.ndarray:
+    def pixels(self, shape: tuple[int, ...]) -> np.ndarray:
         if len(self.memory) < (length := shape[0] * shape[1] * shape[2]):
             self.memory = np.empty(max(_LEAST_BYTES, length + length // 4), np.uint8)
         return np.ndarray(shape, np.uint8, self.memory)
@@ -42,7 +42,7 @@ class _Scratch(threading.local):
             self.memory = np.empty(0, np.uint8)
 
 
-_scratch = _Scratch()
+_decoded, _windows = _Scratch(), _Scratch()
 
 
 class PlainJpeg(NamedTuple):
@@ -92,20 +92,32 @@ def crop_bytes(
     Every photo of every epoch comes this way, so it holds the GIL as little as it can. Python runs several
     times slower once a decoder has flushed the caches, so all crops are planned before the first is made.
     """
-    plans = [
-        _plan_decode(image, box, place) if isinstance(image, PlainJpeg) else (None, (), image, box, place)
-        for image, box, place in zip(images, boxes, out, strict=True)
-    ]
+    plans = []
+    for image, box, place in zip(images, boxes, out, strict=True):
+        decode, harmless, pixels, window, place = (
+            _plan_decode(image, box, place) if isinstance(image, PlainJpeg) else (None, (), image, box, place)
+        )
+        size, quickly = place.shape[:2], None
+        if not _is_cut_out(window, size):
+            top, left, height, width, flip = window
+            quickly = plan_quick_resize(
+                pixels, (top, left), (height, width), size, False, bool(flip), _windows.pixels
+            )
+        plans.append((decode, harmless, quickly, pixels, window, place))
     refused = []
-    for index, (decode, harmless, pixels, box, place) in enumerate(plans):
+    for index, (decode, harmless, quickly, pixels, window, place) in enumerate(plans):
         try:
             if decode:
                 decode()
         except ValueError as error:
             if not str(error).endswith(harmless):
                 refused.append(index)
-        crop_pixels(pixels, box, place)
-    _scratch.trim()
+        if quickly:
+            place[...] = quickly()
+        else:
+            crop_pixels(pixels, window, place)
+    _decoded.trim()
+    _windows.trim()
     return refused
 
 
@@ -142,7 +154,7 @@ def _plan_decode(
         # Orientations 6 and 8 undo each other, and the others undo themselves.
         out = turn_upright(out[:, ::-1] if flip else out, {6: 8, 8: 6}.get(orientation, orientation))
         flip = False
-    pixels = _scratch.pixels((-(-rows // reduction), -(-full_width // reduction), channels))
+    pixels = _decoded.pixels((-(-rows // reduction), -(-full_width // reduction), channels))
     # simplejpeg takes the smallest scale that gives at least this size.
     least = pixels.shape[:2] if reduction > 1 else (0, 0)
     decode = partial(decode_jpeg, data, _COLORSPACES[channels], *_EXACT, *least, 1, pixels)

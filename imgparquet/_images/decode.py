@@ -9,10 +9,9 @@ import numpy as np
 
 from imgparquet._images.color import expand_color, has_alpha, reduce_color
 from imgparquet._images.formats.dispatch import read_raster
-from imgparquet._images.geometry import pad, place
+from imgparquet._images.geometry import pad, place, turn_upright, turned_size
 from imgparquet._images.no_data import resize_around
 from imgparquet._images.options import DEFAULT_MAX_PIXELS, DecodeOptions, decode_options
-from imgparquet._images.orientation import turn_upright, turned_size
 from imgparquet._images.raster import Revised
 from imgparquet.errors import ImgParquetWarning, OptionError
 

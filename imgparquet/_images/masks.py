@@ -3,9 +3,8 @@
 import numpy as np
 
 from imgparquet._images.formats.dispatch import read_raster
-from imgparquet._images.geometry import pad, place
+from imgparquet._images.geometry import pad, place, turn_upright
 from imgparquet._images.options import DecodeOptions
-from imgparquet._images.orientation import turn_upright
 from imgparquet.errors import ImageError
 
 _LOSSY = (

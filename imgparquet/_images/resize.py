@@ -5,8 +5,8 @@ Pillow gets the rest. The choice depends on the arguments alone, so it is the sa
 """
 
 import math
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
 
 import libstb
 import numpy as np
@@ -17,15 +17,12 @@ _TOLERANCE = 0.1
 _MAX_SPARE_PIXELS = 16
 # libstb repeats a window's edge, where Pillow looks past it. In a small image, the edge is much of the whole.
 _SMALL_AREA = 80 * 80
+_new_bytes = partial(np.empty, dtype=np.uint8)
 
 
-class _Span(NamedTuple):
-    """Along one axis, pixels `first` to `stop` scale to `length`, of which the first `spare` are dropped."""
-
-    first: int
-    stop: int
-    length: int
-    spare: int
+# Along one axis: the first pixel and the one past the last, the length that they scale to, and how much of
+# that lies before the window. Plain tuples are several times quicker to make than named ones.
+_Span = tuple[int, int, int, int]
 
 
 def resize(
@@ -38,14 +35,10 @@ def resize(
     flip: bool = False,
 ) -> np.ndarray:
     """Scale the `window` whose top left is `corner` to `size`. The result may be read-only, or a view."""
+    if quickly := plan_quick_resize(pixels, corner, window, size, has_alpha, flip, _new_bytes):
+        return quickly() if pixels.ndim == 3 else quickly().reshape(size)
     channels = pixels.shape[2] if pixels.ndim == 3 else 1
-    # Both libraries take a second or fourth channel for alpha.
-    is_picture = pixels.dtype == np.uint8 and channels in ((2, 4) if has_alpha else (1, 3))
-    if is_picture and (size[0] * size[1] > _SMALL_AREA or window[0] * window[1] > _SMALL_AREA):
-        rows, columns = _span(corner[0], window[0], size[0]), _span(corner[1], window[1], size[1])
-        if rows and columns:
-            return _with_libstb(pixels, rows, columns, size, flip)
-    if pixels.ndim == 2 or (is_picture and channels == 3):
+    if pixels.ndim == 2 or (pixels.dtype == np.uint8 and channels == 3):
         resized = _with_pillow(pixels, corner, window, size)
     elif has_alpha and channels <= 4:
         alpha = pixels[..., -1:].astype(np.float32)
@@ -58,6 +51,46 @@ def resize(
     return mirror(resized) if flip else resized
 
 
+def plan_quick_resize(
+    pixels: np.ndarray,
+    corner: tuple[float, float],
+    window: tuple[float, float],
+    size: tuple[int, int],
+    has_alpha: bool,
+    flip: bool,
+    allocate: Callable[[tuple[int, ...]], np.ndarray],
+) -> Callable[[], np.ndarray] | None:
+    """Return a call that has libstb resize what `pixels` then hold, to 3-D, or None if it is a case for Pillow."""
+    # libstb takes a second or fourth channel for alpha.
+    if pixels.dtype != np.uint8 or pixels.shape[2:] not in (((2,), (4,)) if has_alpha else ((), (1,), (3,))):
+        return None
+    if size[0] * size[1] <= _SMALL_AREA and window[0] * window[1] <= _SMALL_AREA:
+        return None
+    rows, columns = _span(corner[0], window[0], size[0]), _span(corner[1], window[1], size[1])
+    if rows is None or columns is None:
+        return None
+    (top, bottom, height, above), (left, right, width, beside) = rows, columns
+    inside = pixels[max(top, 0) : bottom, max(left, 0) : right]
+    shape = (bottom - top, right - left, *pixels.shape[2:])
+    # libstb shares only memory that is contiguous and writable. NumPy copies without the GIL.
+    is_padded = inside.shape != shape
+    source = inside if inside.flags.carray and not is_padded else allocate(shape)
+    shared = libstb.Image(source)
+
+    def run() -> np.ndarray:
+        if is_padded:
+            outside = [(-top, bottom - pixels.shape[0]), (-left, right - pixels.shape[1]), (0, 0)]
+            source[...] = np.pad(inside, np.maximum(outside[: pixels.ndim], 0), "edge")
+        elif source is not inside:
+            source[...] = inside
+        image = _BILINEAR.resize(shared, width, height)
+        if (height, width) != size:
+            image = image.crop(beside, above, size[1], size[0])
+        return np.asarray(image.flip_horizontal() if flip else image)
+
+    return run
+
+
 def mirror(pixels: np.ndarray) -> np.ndarray:
     """Swap left and right. NumPy would copy a few bytes at a time, which takes longer than resizing."""
     if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((3,), (4,)):
@@ -65,15 +98,16 @@ def mirror(pixels: np.ndarray) -> np.ndarray:
     return libstb.Image(pixels.copy()).flip_horizontal().numpy()
 
 
-@lru_cache(maxsize=4096)
 def _span(start: float, length: float, output_length: int) -> _Span | None:
     """Widen a window by whole pixels of the result, until both its edges lie between pixels of the source."""
+    if not (start % 1 or length % 1):
+        return int(start), int(start + length), output_length, 0
     step = length / output_length
     before, after = _spare_pixels(start, -step), _spare_pixels(start + length, step)
     if before is None or after is None:
         return None
     first, stop = round(start - before * step), round(start + length + after * step)
-    return _Span(first, stop, before + output_length + after, before) if first < stop else None
+    return (first, stop, before + output_length + after, before) if first < stop else None
 
 
 def _spare_pixels(edge: float, step: float) -> int | None:
@@ -81,22 +115,6 @@ def _spare_pixels(edge: float, step: float) -> int | None:
         if abs(math.remainder(edge + count * step, 1)) <= _TOLERANCE * abs(step):
             return count
     return None
-
-
-def _with_libstb(
-    pixels: np.ndarray, rows: _Span, columns: _Span, size: tuple[int, int], flip: bool
-) -> np.ndarray:
-    (top, bottom, height, above), (left, right, width, beside) = rows, columns
-    source = pixels[max(top, 0) : bottom, max(left, 0) : right]
-    if source.shape[:2] != (bottom - top, right - left):
-        outside = [(-top, bottom - pixels.shape[0]), (-left, right - pixels.shape[1]), (0, 0)]
-        source = np.pad(source, np.maximum(outside[: pixels.ndim], 0), "edge")
-    # libstb shares only memory that is contiguous and writable. NumPy copies without the GIL.
-    image = _BILINEAR.resize(libstb.Image(source if source.flags.carray else source.copy()), width, height)
-    if (height, width) != size:
-        image = image.crop(beside, above, size[1], size[0])
-    resized = (image.flip_horizontal() if flip else image).numpy()
-    return resized if pixels.ndim == 3 else resized.reshape(size)
 
 
 def _with_pillow(

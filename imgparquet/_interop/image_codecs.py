@@ -40,7 +40,7 @@ class HuggingFaceImageCodec(ForeignCodec):
 def one_channel(data: bytes, role: str) -> np.ndarray | None:
     """Return an image file's upright values, if it has one for each pixel."""
     from imgparquet._images.formats.dispatch import read_raster
-    from imgparquet._images.orientation import turn_upright
+    from imgparquet._images.geometry import turn_upright
 
     raster = read_raster(data, decode_options(color="native"), as_mask=role == "mask")
     if raster.pixels.ndim != 2 or (role != "mask" and raster.pixels.dtype == bool):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from imgparquet._images.failure import is_environment_error
+from imgparquet._images.raster import is_environment_error
 from imgparquet._schema.codecs import (
     Codec,
     ScalarCodec,

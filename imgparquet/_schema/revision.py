@@ -46,6 +46,6 @@ def file_for(
         known = read_raster(data, replace(options, first_layout=False)).revised
     if known < Revised.LAYOUT:
         return data
-    from imgparquet._images.rewrite import rewrite_plainly
+    from imgparquet._images.encode import rewrite_plainly
 
     return rewrite_plainly(data, decoded_with)

@@ -211,7 +211,9 @@ def _enter_archive(found: Found, root: Root | None, class_folders: bool) -> Foun
     else:
         given = root.folder.url + "/"
         inner = given.removeprefix(archive.url) if given.startswith(archive.url + "/") else root.given
-        prefix = "".join(f"{part}/" for part in inner.split("/") if part not in ("", "."))
+        prefix = "".join(
+            f"{part}/" for part in inner.replace(os.sep, "/").split("/") if part not in ("", ".")
+        )
     if not prefix:
         return found
     inside = [f._replace(name=f.name.removeprefix(prefix)) for f in found.files if f.name.startswith(prefix)]

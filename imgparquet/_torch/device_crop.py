@@ -14,9 +14,8 @@ import numpy as np
 import torch
 
 from imgparquet._images.crop import PlainJpeg
-from imgparquet._images.geometry import place
+from imgparquet._images.geometry import FLIPS_COLUMNS, FLIPS_ROWS, place
 from imgparquet._images.options import DecodeOptions
-from imgparquet._images.orientation import FLIPS_COLUMNS, FLIPS_ROWS
 from imgparquet._read.cropping import image_field, jpeg_options, sizes_of, uncropped
 from imgparquet._read.crops import choose_boxes
 from imgparquet._read.io.columns import Batch, Loaded, Places

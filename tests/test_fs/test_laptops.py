@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -98,12 +99,23 @@ def test_an_overwrite_replaces_the_rows(photos):
     assert_holds_the_photos(build(ip.from_images(photos, labels="folder"), mode="overwrite"))
 
 
+def test_an_overwrite_commits_although_the_old_files_are_in_use(photos):
+    source = ip.from_images(photos, labels="folder")
+    old = build(ip.from_arrays(image=np.zeros((3, 64, 64), np.uint8)))
+    assert not old[0]["image"].any()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ip.errors.ImgParquetWarning)  # Windows cannot delete them yet
+        assert_holds_the_photos(build(source, mode="overwrite"))
+
+
 def test_photos_are_resized_and_cropped_as_pillow_does(tmp_path):
     small = Image.fromarray(picture(NAMES[0]))
     small.resize((333, 250), Image.BICUBIC).save("photo.jpg", quality=95)
     expected = np.asarray(Image.open("photo.jpg").resize((112, 112), Image.BILINEAR, (41.5, 0, 291.5, 250)))
     resized = build(ip.from_images(["photo.jpg"], size=112))[0]["image"]
-    with build(ip.from_images(["photo.jpg"], store="original"), "kept").reader(crop=ip.CenterCrop(112)) as reader:
+    with build(ip.from_images(["photo.jpg"], store="original"), "kept").reader(
+        crop=ip.CenterCrop(112)
+    ) as reader:
         cropped = next(reader)["image"]
     for pixels in (resized, cropped):
         assert np.abs(pixels.astype(int) - expected).mean() < 1

@@ -37,7 +37,9 @@ def build_on_macos(monkeypatch, url, failure=None):
 
 
 def everything_in(folder):
-    return {(path.stat().st_ino, path.is_dir()) for path in (folder, *folder.rglob("*.*"), folder / "_imgparquet")}
+    return {
+        (path.stat().st_ino, path.is_dir()) for path in (folder, *folder.rglob("*.*"), folder / "_imgparquet")
+    }
 
 
 def test_macos_flushes_the_drive_for_every_file_and_folder(tmp_path, monkeypatch):

@@ -5,8 +5,8 @@ import io
 import numpy as np
 from PIL.AvifImagePlugin import AvifImageFile
 
+from imgparquet._images.geometry import exif_orientation, revise_orientation, xmp_orientation
 from imgparquet._images.options import DecodeOptions
-from imgparquet._images.orientation import exif_orientation, revise_orientation, xmp_orientation
 from imgparquet._images.raster import Raster, check_pixel_limit
 
 _HIGH_BIT_DEPTH = 0x40

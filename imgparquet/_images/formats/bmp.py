@@ -5,7 +5,7 @@ import struct
 import numpy as np
 from PIL.BmpImagePlugin import BmpImageFile
 
-from imgparquet._images.formats.dispatch import format_of, read_raster
+from imgparquet._images.formats import jpeg, png
 from imgparquet._images.formats.pillow import read_with
 from imgparquet._images.options import DecodeOptions
 from imgparquet._images.raster import TRUNCATED, Raster, Revised, check_pixel_limit
@@ -23,8 +23,8 @@ def read(data: bytes, options: DecodeOptions, as_mask: bool) -> Raster:
         if not str(error).startswith("Unsupported") or len(data) < _HEADER.size:
             raise
         start, _, width, height, bits, compression = _HEADER.unpack_from(data)
-        if compression in (_JPEG, _PNG) and format_of(data[start:]) in ("JPEG", "PNG"):
-            raster = read_raster(data[start:], options, as_mask)
+        if compression in (_JPEG, _PNG) and data.startswith((b"\xff\xd8\xff", b"\x89PNG"), start):
+            raster = (jpeg if data[start] == 0xFF else png).read(data[start:], options, as_mask)
         elif compression in (_BIT_FIELDS, _ALPHA_BIT_FIELDS) and bits in (16, 32) and width > 0:
             check_pixel_limit(abs(height), width, options.max_pixels)
             raster = Raster(_unpack_bit_fields(data))

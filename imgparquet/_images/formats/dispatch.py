@@ -7,9 +7,8 @@ import re
 import threading
 from collections.abc import Callable
 
-from imgparquet._images.failure import explain, has_memory_for, is_environment_error
 from imgparquet._images.options import DecodeOptions
-from imgparquet._images.raster import Raster, admitted
+from imgparquet._images.raster import Raster, admitted, explain, has_memory_for, is_environment_error
 from imgparquet.errors import ImageError
 
 # Format: its signature, and the module that reads it. Only these reach a decoder; Pillow alone would

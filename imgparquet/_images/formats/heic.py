@@ -5,9 +5,8 @@ import io
 import numpy as np
 
 from imgparquet._images.color import unpremultiply
-from imgparquet._images.failure import MissingDecoderError
 from imgparquet._images.options import DecodeOptions
-from imgparquet._images.raster import Raster, Revised, check_pixel_limit
+from imgparquet._images.raster import MissingDecoderError, Raster, Revised, check_pixel_limit
 
 
 def read(data: bytes, options: DecodeOptions, as_mask: bool) -> Raster:

@@ -7,11 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import simplejpeg
 
-from imgparquet._images.failure import UnsupportedImageError
-from imgparquet._images.geometry import place
+from imgparquet._images.geometry import exif_orientation, place, turned_size, xmp_orientation
 from imgparquet._images.options import DecodeOptions
-from imgparquet._images.orientation import exif_orientation, turned_size, xmp_orientation
-from imgparquet._images.raster import TRUNCATED, Raster, Revised, check_pixel_limit
+from imgparquet._images.raster import TRUNCATED, Raster, Revised, UnsupportedImageError, check_pixel_limit
 from imgparquet.errors import ImageError
 
 _SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]..", re.DOTALL)

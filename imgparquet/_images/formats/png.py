@@ -8,8 +8,8 @@ from contextlib import suppress
 import numpy as np
 from imagecodecs import png_decode, spng_decode
 
+from imgparquet._images.geometry import exif_orientation, revise_orientation, xmp_orientation
 from imgparquet._images.options import DecodeOptions
-from imgparquet._images.orientation import exif_orientation, revise_orientation, xmp_orientation
 from imgparquet._images.raster import TRUNCATED, Raster, Revised, check_pixel_limit
 from imgparquet.errors import ImageError
 

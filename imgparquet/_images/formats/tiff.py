@@ -17,15 +17,15 @@ from imgparquet._images.formats.tiff_pages import (
     read_stack,
     recorded_stack,
 )
-from imgparquet._images.no_data import NO_DATA_TAG, note_no_data
-from imgparquet._images.options import DecodeOptions
-from imgparquet._images.orientation import (
+from imgparquet._images.geometry import (
     ORIENTATION_TAG,
     revise_orientation,
     turn_upright,
     valid_orientation,
     xmp_orientation,
 )
+from imgparquet._images.no_data import NO_DATA_TAG, note_no_data
+from imgparquet._images.options import DecodeOptions
 from imgparquet._images.raster import TRUNCATED, Raster, Revised, check_pixel_limit
 from imgparquet.errors import ImageError
 

@@ -4,8 +4,8 @@ import struct
 
 from imagecodecs import webp_decode
 
+from imgparquet._images.geometry import exif_orientation, revise_orientation, xmp_orientation
 from imgparquet._images.options import DecodeOptions
-from imgparquet._images.orientation import exif_orientation, revise_orientation, xmp_orientation
 from imgparquet._images.raster import TRUNCATED, Raster, check_pixel_limit
 from imgparquet.errors import ImageError
 
