@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parents[1]
 TARGET = 4
 BUILD = """
 import sys, time
+import dask, loky  # earlier commits import these only once a build needs them
 import numpy as np
 from imgparquet import from_arrays, open_dataset, write_dataset
 

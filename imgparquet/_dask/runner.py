@@ -7,6 +7,8 @@ from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import dask.config
+import loky
 from tqdm import tqdm
 
 from imgparquet._check import whole_number
@@ -17,6 +19,7 @@ from imgparquet._fs.folder import Folder
 from imgparquet.errors import OptionError
 
 _WORTH_WORKERS_SECONDS = 0.05
+_SPARE_THREADS = 2
 _MODES = {
     "sync": "sync",
     "synchronous": "sync",
@@ -45,7 +48,7 @@ class Runner:
         if scheduler is not None:
             self._choose(scheduler, "scheduler")
         # A Client sets this name, and can leave it behind when it closes.
-        elif (configured := _configured("scheduler")) and configured != "dask.distributed":
+        elif (configured := dask.config.get("scheduler", None)) and configured != "dask.distributed":
             self._choose(configured, "dask.config's scheduler")
         else:
             self._client = active_client()
@@ -151,16 +154,16 @@ class Runner:
             return
         self._dismiss_waiting()
         if mode == "threads" and pending:
-            run_on_threads(task, shared, pending, deliver, workers)
+            # Work that prefers threads waits for storage, so it takes more of them to fill the cores.
+            spare = prefer_threads and not (self._workers or dask.config.get("num_workers", None))
+            run_on_threads(task, shared, pending, deliver, workers + _SPARE_THREADS * spare)
         else:
             run_in_turn(task, shared, pending, deliver)
 
     def _local_workers(self) -> int:
-        import loky
-
         if self._workers:
             return self._workers
-        configured = _configured("num_workers")
+        configured = dask.config.get("num_workers", None)
         return whole_number("dask.config's num_workers", configured, 1) if configured else loky.cpu_count()
 
     def _dismiss_waiting(self) -> None:
@@ -184,9 +187,3 @@ def is_process_local(folder: Folder) -> bool:
     from fsspec.registry import known_implementations
 
     return folder.protocol == "memory" or folder.protocol not in known_implementations
-
-
-def _configured(key: str) -> Any:
-    import dask.config
-
-    return dask.config.get(key, None)
