@@ -1,19 +1,21 @@
-"""What a build is asked to do, what its destination allows, and what it inherits from there."""
+"""What a build is asked to do, what its destination allows, and what it inherits or loses on the way."""
 
 import os
 import re
-from collections.abc import Sized
+from collections.abc import Collection, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
 from imgparquet._build.inference import Blueprint
-from imgparquet._build.source import column_names
+from imgparquet._build.source import Source, column_names, parts_of
 from imgparquet._check import flag, is_real, is_whole, one_of, whole_number
 from imgparquet._format.partitions import SPLIT_COLUMN
 from imgparquet._format.snapshot import Snapshot, latest_snapshot
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.names import METADATA, is_housekeeping
 from imgparquet._fs.urls import open_folder
+from imgparquet._read.dataset import Dataset
+from imgparquet._schema.codecs import ImageFileCodec
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.revision import revised
 from imgparquet._schema.unischema import Hint, Unischema, UnischemaField
@@ -220,3 +222,50 @@ def _has_splits(snapshot: Snapshot | None) -> bool:
     if snapshot is None or SPLIT_COLUMN in snapshot.partition_by:
         return False
     return any(path.startswith(_SPLIT_FOLDER) for path in snapshot.files.paths)
+
+
+def lost_originals(
+    source: Source,
+    written: Mapping[str, UnischemaField],
+    declared: Collection[str],
+    *,
+    appending: bool,
+) -> Iterator[str]:
+    """Yield a warning for each column of originals that the `written` fields do not keep as they were."""
+    origin, steps = parts_of(source)
+    for part in (origin, *steps):
+        if not isinstance(ds := getattr(part, "dataset", None), Dataset):
+            continue
+        for field in (
+            field for field in ds.schema.fields.values() if isinstance(field.codec, ImageFileCodec)
+        ):
+            copy = written.get(field.name) or _renamed(field, written, ds.schema.fields)
+            is_file = copy is not None and isinstance(copy.codec, ImageFileCodec)
+            if copy is None or (copy.name in declared and not appending and not is_file):
+                continue  # the user has dropped it, or has said how to store it
+            loss = (
+                f"Column {field.name!r} of {ds.url!r} holds original image files, but only their decoded pixels "
+                f"of shape {field.shape} are written."
+            )
+            if part is not origin:
+                yield f"{loss} To keep the files, start from from_dataset(ds, keep_encoded=True), and join the rest."
+            elif appending and not is_file:
+                yield f"{loss} An append takes the destination's codec; to keep the files, write a new dataset."
+            elif not getattr(part, "keep_encoded", False):
+                yield f"{loss} To keep the files, use from_dataset(ds, keep_encoded=True) (--keep-encoded)."
+            elif appending and vars(copy.codec) != vars(field.codec):
+                yield (
+                    f"The files of {field.name!r} are copied, but will be read with the destination's {copy.codec}, "
+                    f"not with {field.codec}. Masks, boxes and `affine` do not follow."
+                )
+
+
+def _renamed(
+    field: UnischemaField, written: Mapping[str, UnischemaField], before: Collection[str]
+) -> UnischemaField | None:
+    """Return a new column that looks like this one."""
+    for new in written.values():
+        is_alike = new.numpy_dtype == field.numpy_dtype and len(new.shape) == len(field.shape)
+        if is_alike and new.name not in before:
+            return new
+    return None

@@ -14,8 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from imgparquet._build.inference import Observation
-from imgparquet._build.staging import FileLayout, FileStager, Key
-from imgparquet._build.task import MAX_PARTITIONS, Job, Receipt, hand_in
+from imgparquet._build.task import MAX_PARTITIONS, FileLayout, FileStager, Job, Key, Receipt, hand_in
 from imgparquet._dask.tasks import stop_requested
 from imgparquet._format.footer import UNISCHEMA_KEY
 from imgparquet._format.manifest import DataFile

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from imgparquet._build.origin import Listing
 from imgparquet._build.plan import WriteOptions
+from imgparquet._build.source import Listing
 from imgparquet._build.steps import Step
 from imgparquet._build.task import Receipt
 from imgparquet._dask.runner import Runner

@@ -10,7 +10,6 @@ from tqdm import tqdm
 
 from imgparquet._build.chunk import Rejection
 from imgparquet._build.inference import Observation, unify
-from imgparquet._build.origin import Listing
 from imgparquet._build.regroup import (
     RegroupJob,
     Rewrite,
@@ -19,8 +18,8 @@ from imgparquet._build.regroup import (
     regroup_files,
     rewrite_tasks,
 )
-from imgparquet._build.staging import Key
-from imgparquet._build.task import Job, Receipt, SpooledSlice, check_schema, write_slice
+from imgparquet._build.source import Listing
+from imgparquet._build.task import Job, Key, Receipt, SpooledSlice, check_schema, write_slice
 from imgparquet._dask.runner import Runner, is_process_local, progress_bar
 from imgparquet._format.manifest import DataFile
 from imgparquet._format.operations import WRITES, Write

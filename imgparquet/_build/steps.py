@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from imgparquet._build.chunk import Chunk, NamedRow, Rejection
-from imgparquet._build.origin import Listing
 from imgparquet._digests.fingerprint import digest, function_digest
 from imgparquet._schema.original import own_copy
 from imgparquet._schema.unischema import Hint
@@ -189,7 +188,10 @@ class Pipeline:
 
 
 def join_pipeline(
-    listing: Listing, steps: Sequence[Step], numbered: Mapping[str, list[str]]
+    read: Callable[[Any], Iterable[Chunk]],
+    hints: dict[str, Hint],
+    steps: Sequence[Step],
+    numbered: Mapping[str, list[str]],
 ) -> tuple[Pipeline, dict[str, Hint]]:
     """Return the pipeline and the hints at its end.
 
@@ -197,7 +199,7 @@ def join_pipeline(
     appear, so that users' functions see what is stored.
     """
     joined: list[Step] = []
-    hints = dict(listing.hints)
+    hints = dict(hints)
     for step in (None, *steps):
         if step is not None:
             labels = tuple(name for name, hint in hints.items() if hint.classes)
@@ -215,7 +217,7 @@ def join_pipeline(
                 number_of = {label: number for number, label in enumerate(classes)}
                 joined.append(_Renumber(name, np.array([number_of[label] for label in hint.classes])))
                 hints[name] = replace(hint, classes=classes)
-    return Pipeline(listing.read, joined), hints
+    return Pipeline(read, joined), hints
 
 
 def function_failure(role: str, function: Any, where: str, error: Exception) -> UserFunctionError:

@@ -6,8 +6,6 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 
 from imgparquet._build.chunk import Rejection
-from imgparquet._build.lost_originals import lost_originals
-from imgparquet._build.origin import Listing, Request
 from imgparquet._build.plan import (
     WriteOptions,
     blueprint_for,
@@ -16,6 +14,7 @@ from imgparquet._build.plan import (
     declared_fields,
     inherited,
     inspect_destination,
+    lost_originals,
 )
 from imgparquet._build.repeats import build_with_same_rows, note_on_repeats
 from imgparquet._build.resume import (
@@ -28,11 +27,10 @@ from imgparquet._build.resume import (
     forget_damaged_work,
     plan_of,
 )
-from imgparquet._build.source import Source, holders_in, list_inputs, parts_of, request_for
+from imgparquet._build.source import Listing, Request, Source, holders_in, list_inputs, parts_of, request_for
 from imgparquet._build.stages import finish, write_slices
-from imgparquet._build.staging import FileLayout
 from imgparquet._build.steps import has_map, join_pipeline
-from imgparquet._build.task import Job, build_is_gone, write_slice
+from imgparquet._build.task import FileLayout, Job, build_is_gone, write_slice
 from imgparquet._dask.runner import Runner
 from imgparquet._digests.captured import capturing
 from imgparquet._format.commit import commit, tidy_up
@@ -129,7 +127,7 @@ def _stage(attempt: _Attempt, options: WriteOptions, runner: Runner, progress: b
     appending = options.mode == "append" and base is not None and base.schema is not None
     declared = declared_fields(options)
     numbered = {name: field.classes for name, field in declared.items() if field.classes}
-    pipeline, hints = join_pipeline(listing, steps, numbered)
+    pipeline, hints = join_pipeline(listing.read, listing.hints, steps, numbered)
     blueprint = replace(blueprint_for(options, hints, appending=appending), appending=appending)
     layout = FileLayout(options.partition_by or [], options.row_group_bytes, options.compression)
     # Said early, so that an overwrite in place can still be stopped. After a map, only the rows can tell.

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from imgparquet._build.chunk import Chunk, RowNames
-from imgparquet._build.origin import Listing, Origin, Request
-from imgparquet._build.source import Source
+from imgparquet._build.source import Listing, Origin, Request, Source
 from imgparquet._digests.captured import details_of_lists
 from imgparquet._digests.fingerprint import digest
 from imgparquet._schema.original import own_copy

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from imgparquet._build.chunk import Chunk, Doubt, RowNames
-from imgparquet._build.origin import Listing, Origin, Request, computing, numbered_partitions
+from imgparquet._build.source import Listing, Origin, Request, computing, numbered_partitions
 from imgparquet._sources.arrays import ArraysOrigin
 from imgparquet._text import some_of
 from imgparquet.errors import SourceError

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from imgparquet._build.chunk import Chunk, RowNames
-from imgparquet._build.origin import Listing, Origin, Request
-from imgparquet._build.source import Source
+from imgparquet._build.source import Listing, Origin, Request, Source
 from imgparquet._digests.fingerprint import digest
 from imgparquet._fs.folder import Folder, StorageOptions, Url
 from imgparquet._fs.urls import open_folder

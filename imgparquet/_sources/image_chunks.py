@@ -14,8 +14,7 @@ from imgparquet._images.geometry import affine
 from imgparquet._images.options import DecodeOptions, decode_options
 from imgparquet._schema.codecs import Codec, CompressedImageCodec, NdarrayCodec, image_file_codec
 from imgparquet._schema.original import remember_file
-from imgparquet._sources.fetching import Fetched, FileFetcher
-from imgparquet._sources.file_columns import File, files_in, numbers_in, path_of
+from imgparquet._sources.fetching import Fetched, File, FileFetcher, files_in, numbers_in, path_of
 from imgparquet.errors import ImageError, MissingExtraError, OptionError
 
 if TYPE_CHECKING:

@@ -10,8 +10,7 @@ from imgparquet._build.source import Source
 from imgparquet._fs.folder import Folder, StorageOptions, Url
 from imgparquet._fs.urls import open_folder
 from imgparquet._images.options import DEFAULT_MAX_PIXELS
-from imgparquet._sources.fetching import Found
-from imgparquet._sources.file_columns import File
+from imgparquet._sources.fetching import File, Found
 from imgparquet._sources.image_chunks import image_settings
 from imgparquet._sources.inventory import ImageOrigin, Inventory
 from imgparquet._sources.labels.classes import check_classes, load_classes

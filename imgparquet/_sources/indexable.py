@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from imgparquet._build.chunk import Chunk
-from imgparquet._build.origin import Listing, Origin, Request
-from imgparquet._build.source import Source
+from imgparquet._build.source import Listing, Origin, Request, Source
 from imgparquet._build.steps import function_failure
 from imgparquet._check import function
 from imgparquet._digests.fingerprint import digest, function_digest

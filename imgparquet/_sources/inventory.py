@@ -12,12 +12,13 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest, xxh3_128
 
 from imgparquet._build.chunk import CHUNK_ROWS, Rejection
-from imgparquet._build.origin import Listing, Origin, Request
+from imgparquet._build.source import Listing, Origin, Request
 from imgparquet._digests.fingerprint import digest
 from imgparquet._schema.unischema import Hint
-from imgparquet._sources.fetching import FileFetcher, Found
-from imgparquet._sources.file_columns import (
+from imgparquet._sources.fetching import (
     File,
+    FileFetcher,
+    Found,
     file_columns,
     number_column,
     numbers_in,

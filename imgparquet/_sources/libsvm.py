@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from imgparquet._build.chunk import Chunk
-from imgparquet._build.origin import Listing, Origin, Request
-from imgparquet._build.source import Source
+from imgparquet._build.source import Listing, Origin, Request, Source
 from imgparquet._check import flag, whole_number
 from imgparquet._digests.fingerprint import digest
 from imgparquet._fs.folder import Entry, Folder, StorageOptions, Url

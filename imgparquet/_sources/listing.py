@@ -13,8 +13,7 @@ from imgparquet._fs.folder import Entry, Folder
 from imgparquet._fs.names import has_image_extension, is_image
 from imgparquet._fs.urls import open_folder
 from imgparquet._images.options import IMAGE_EXTENSIONS
-from imgparquet._sources.fetching import FileFetcher, Found
-from imgparquet._sources.file_columns import File
+from imgparquet._sources.fetching import File, FileFetcher, Found
 from imgparquet._text import counted, printable
 from imgparquet.errors import NotFoundError, OptionError, SourceError
 

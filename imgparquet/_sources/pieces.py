@@ -13,12 +13,12 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from imgparquet._build.origin import Request
+from imgparquet._build.source import Request
 from imgparquet._fs.compression import DAMAGE, decompressed
 from imgparquet._fs.folder import Entry, Folder
 from imgparquet._fs.ranges import RangeFile
 from imgparquet._fs.retry import storage_error
-from imgparquet._sources.file_columns import bytes_column, number_column, numbers_in
+from imgparquet._sources.fetching import bytes_column, number_column, numbers_in
 from imgparquet.errors import ImgParquetError, NotFoundError, SourceError
 
 _BLOCK_BYTES = 2**20

@@ -9,8 +9,15 @@ from itertools import chain, starmap
 from typing import Any
 
 from imgparquet._build.chunk import Chunk, NamedRow, weight_of
-from imgparquet._build.origin import MAX_SLICE_BYTES, Listing, Origin, Request, computing, numbered_partitions
-from imgparquet._build.source import Source
+from imgparquet._build.source import (
+    MAX_SLICE_BYTES,
+    Listing,
+    Origin,
+    Request,
+    Source,
+    computing,
+    numbered_partitions,
+)
 from imgparquet._digests.captured import details_of_lists
 from imgparquet._digests.fingerprint import digest
 from imgparquet._format.workspace import new_id

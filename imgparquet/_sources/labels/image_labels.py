@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from imgparquet._sources.file_columns import File
+from imgparquet._sources.fetching import File
 from imgparquet._sources.labels.classes import Pinned, number_classes
 from imgparquet._sources.listing import shared_folders
 from imgparquet._text import composed, counted, some_of
