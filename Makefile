@@ -12,9 +12,10 @@ TEST_EXTRAS := test,s3,hdfs,heif,excel,examples
 demo: $(VENV)/.package
 	$(BIN)/imgparquet demo
 
-# Tests of servers, outside programs and frameworks are skipped until `make tools frameworks` has run.
+# `make test MARKS=` runs every test. Some are skipped until `make tools frameworks` has run.
+MARKS ?= not slow and not service
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 -ra $(ARGS)
+	$(BIN)/pytest -n 2 -ra -m "$(MARKS)" $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -1,22 +1,12 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 from hypothesis import settings
 from PIL import Image
 
-pytest_plugins = ["support.services"]
+pytest_plugins = ["support.markers", "support.services"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
-
-
-@pytest.fixture(scope="session")
-def shared_data():
-    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
-    if not folder.is_dir():
-        pytest.skip("needs the outside test files in ../shared/data")
-    return folder
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

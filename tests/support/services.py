@@ -282,17 +282,3 @@ def hdfs_place(hdfs):
 def place(request):
     """An empty folder on each kind of storage in turn."""
     return request.getfixturevalue(f"{request.param}_place")
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_sessionfinish(session):
-    """With IMGPARQUET_NO_SKIPS=1 any skip but a GPU test's fails the run, since a missing tool hides its tests."""
-    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    # The reporter also hears of the skips in collection, and of those on xdist's workers.
-    reports = reporter.stats.get("skipped", []) if reporter else []
-    skipped = [report for report in reports if "gpu" not in getattr(report, "keywords", ())]
-    if skipped and os.environ.get("IMGPARQUET_NO_SKIPS") == "1":
-        reporter.write_line("")
-        for report in skipped:
-            reporter.write_line(f"IMGPARQUET_NO_SKIPS=1 forbids: {report.nodeid}: {report.longrepr[-1]}")
-        session.exitstatus = pytest.ExitCode.TESTS_FAILED
