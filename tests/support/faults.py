@@ -11,11 +11,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import imgparquet as ip
 from imgparquet import _fs
-from imgparquet._cli import main
+from support import shortcuts
 
 STORAGE_MODULES = [
     import_module(found.name) for found in pkgutil.walk_packages(_fs.__path__, "imgparquet._fs.")
@@ -173,11 +172,7 @@ def ids_in(place):
 
 def run(command, place, *flags, status=0):
     options = ["--storage-options", json.dumps(place.storage_options)]
-    result = CliRunner().invoke(
-        main, [command, place.url, *options, *map(str, flags)], catch_exceptions=False
-    )
-    assert status is None or result.exit_code == status, result.output
-    return result
+    return shortcuts.run(command, place.url, *options, *flags, status=status)
 
 
 def facts(command, place, *flags, status=0):

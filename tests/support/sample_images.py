@@ -57,13 +57,6 @@ def psnr(actual, expected):
     return 10 * np.log10(255**2 / max(np.mean((actual - expected) ** 2), 1e-9))
 
 
-def write_files(folder, files):
-    folder.mkdir(parents=True)
-    for name, data in files.items():
-        (folder / name).write_bytes(data)
-    return folder
-
-
 def build(folder, **options):
     source = ip.from_images(folder, **options)
     return ip.write_dataset(source, folder.with_name("dataset"), max_rejected=10, scheduler="sync")

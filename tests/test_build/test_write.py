@@ -12,13 +12,10 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image, ImageSequence
+from support.shortcuts import write
 
 import imgparquet as ip
 from imgparquet import errors
-
-
-def write(source, url, schema=None, **options):
-    return ip.write_dataset(source, url, schema, **{"scheduler": "sync", **options})
 
 
 def numbered(count, start=0):

@@ -8,16 +8,11 @@ import tarfile
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from support.shortcuts import run
 
 import imgparquet as ip
 from imgparquet._cli import main
 from imgparquet._sample import FOLDER
-
-
-def run(*arguments, status=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 def facts(*arguments, status=0):

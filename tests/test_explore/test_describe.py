@@ -8,12 +8,11 @@ from operator import add
 import numpy as np
 import pandas as pd
 import pytest
-from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
+from support import shortcuts
 
 import imgparquet as ip
-from imgparquet._cli import main
 from imgparquet._explore import scan
 from imgparquet._explore.numbers import summarize
 from imgparquet.errors import ImgParquetWarning, OptionError
@@ -47,7 +46,7 @@ def noise(*shape):
 
 
 def run(*words):
-    return CliRunner().invoke(main, [str(word) for word in words])
+    return shortcuts.run(*words, status=None)
 
 
 @pytest.mark.parametrize(

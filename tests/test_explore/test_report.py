@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from PIL import Image
+from support.shortcuts import write
 
 import imgparquet as ip
 from imgparquet._cli import main
@@ -45,10 +46,6 @@ def report(url, *options):
     result = CliRunner().invoke(main, ["report", url, "-o", str(output), *options], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return Page(output.read_text(encoding="utf-8"))
-
-
-def write(rows, url, **options):
-    return ip.write_dataset(rows, url, scheduler="sync", **options)
 
 
 def picture_of(img):

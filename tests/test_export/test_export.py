@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from support.shortcuts import write
 
 import imgparquet as ip
 from imgparquet import errors
@@ -24,10 +25,6 @@ def run(url, destination, layout, *flags):
     return json.loads(CliRunner().invoke(export, words, catch_exceptions=False).stdout)
 
 
-def build(rows, url, schema=None):
-    return ip.write_dataset(rows, url, schema, scheduler="sync")
-
-
 def files_in(folder):
     return {
         path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()
@@ -39,7 +36,7 @@ def grey(value):
 
 
 def test_original_files_come_out_byte_for_byte(photos, tmp_path):
-    ds = build(ip.from_images(photos, labels="folder", store="original"), tmp_path / "ds")
+    ds = write(ip.from_images(photos, labels="folder", store="original"), tmp_path / "ds")
     assert run(ds.url, tmp_path / "files", "folder")["rows"] == 40
     assert files_in(tmp_path / "files") == files_in(photos)
     run(ds.url, tmp_path / "hf", "huggingface")
@@ -50,7 +47,7 @@ def test_original_files_come_out_byte_for_byte(photos, tmp_path):
 
 
 def test_arrays_become_exact_pngs_named_after_their_paths(photos, tmp_path):
-    ds = build(ip.from_images(photos, labels="folder", size=16), tmp_path / "ds")
+    ds = write(ip.from_images(photos, labels="folder", size=16), tmp_path / "ds")
     run(ds.url, tmp_path / "files", "folder")
     for row in ds:
         np.testing.assert_array_equal(
@@ -64,7 +61,7 @@ def test_parquet_exports_read_back_from_many_files(tmp_path, layout, monkeypatch
     monkeypatch.setattr(parquet_files, "_ROW_GROUP_BYTES", 100)
     monkeypatch.setattr(parquet_files, "_FILE_BYTES", 1000)
     rows = [{"image": grey(i) if i != 3 else None, "id": i, "boxes": np.ones((i % 3, 4))} for i in range(40)]
-    run(build(rows, tmp_path / "ds").url, tmp_path / "out", layout)
+    run(write(rows, tmp_path / "ds").url, tmp_path / "out", layout)
     assert len(files_in(tmp_path / "out")) > 1
     for row, expected in zip(ip.open_dataset(tmp_path / "out"), rows, strict=True):
         assert row["id"] == expected["id"]
@@ -94,7 +91,7 @@ def test_no_name_leads_outside_or_collides(tmp_path_factory, names):
     top = tmp_path_factory.mktemp("names")
     pairs = [(label, path) for label in range(len(names)) for path in names]
     rows = [{"image": grey(n), "label": label, "path": path} for n, (label, path) in enumerate(pairs)]
-    ds = build(rows, top / "ds", [ip.UnischemaField("label", np.int64, (), classes=names)])
+    ds = write(rows, top / "ds", [ip.UnischemaField("label", np.int64, (), classes=names)])
     run(ds.url, top / "a/b/out", "folder")
     files = files_in(top / "a")
     assert all(name.startswith("b/out/") and name.count("/") == 3 and "/." not in name for name in files)
@@ -106,14 +103,14 @@ def test_no_name_leads_outside_or_collides(tmp_path_factory, names):
 
 def test_what_was_renamed_or_skipped_is_reported(tmp_path):
     rows = [{"image": image, "label": "a/b", "path": "x.png"} for image in (grey(0), grey(1), None)]
-    notes = " ".join(run(build(rows, tmp_path / "ds").url, tmp_path / "out", "folder")["notes"])
+    notes = " ".join(run(write(rows, tmp_path / "ds").url, tmp_path / "out", "folder")["notes"])
     assert set(files_in(tmp_path / "out")) == {"a_b/x.png", "a_b/x-2.png"}
     assert "Skipped 1 row" in notes and "a/b → a_b" in notes and "Renamed 1 file" in notes
 
 
 @pytest.mark.parametrize("layout", FORMATS)
 def test_a_destination_that_is_not_empty_is_refused(tmp_path, layout):
-    ds = build([{"image": grey(0)}], tmp_path / "ds")
+    ds = write([{"image": grey(0)}], tmp_path / "ds")
     before = files_in(tmp_path)
     for destination in (tmp_path, tmp_path / min(before)):
         with pytest.raises(errors.AlreadyExistsError, match="not empty"):
@@ -126,12 +123,12 @@ def test_a_failed_export_leaves_no_files(tmp_path, layout, monkeypatch):
     monkeypatch.setattr(parquet_files, "_ROW_GROUP_BYTES", 1)
     rows = [{"image": np.zeros((8, 8, 3 if i < 9 else 5), np.uint8), "label": i} for i in range(10)]
     with pytest.raises(errors.SchemaError, match="row 9"):
-        run(build(rows, tmp_path / "ds").url, tmp_path / "out", layout)
+        run(write(rows, tmp_path / "ds").url, tmp_path / "out", layout)
     assert not list((tmp_path / "out").iterdir())
 
 
 def test_columns_can_be_named_and_mistakes_are_explained(tmp_path):
-    ds = build([{"tile": grey(5), "kind": "x", "score": np.zeros((9, 9))}], tmp_path / "ds")
+    ds = write([{"tile": grey(5), "kind": "x", "score": np.zeros((9, 9))}], tmp_path / "ds")
     with pytest.raises(errors.SchemaError, match="--image-column"):
         run(ds.url, tmp_path / "out", "folder")
     with pytest.raises(errors.ColumnError, match="'tile'"):
@@ -142,7 +139,7 @@ def test_columns_can_be_named_and_mistakes_are_explained(tmp_path):
 
 @pytest.mark.parametrize("layout", ["huggingface", "folder"])
 def test_export_writes_to_remote_storage(s3_place, tmp_path, layout):
-    ds = build([{"image": grey(i), "label": i} for i in range(3)], tmp_path / "ds")
+    ds = write([{"image": grey(i), "label": i} for i in range(3)], tmp_path / "ds")
     run(ds.url, tmp_path / "out", layout)
     run(ds.url, s3_place.url, layout, "--dest-storage-options", json.dumps(s3_place.storage_options))
     remote = {

@@ -9,6 +9,7 @@ import duckdb
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from support import shortcuts
 
 import imgparquet as ip
 from imgparquet._cli import main
@@ -45,7 +46,7 @@ def files_in(place):
 
 
 def run(*words):
-    return CliRunner().invoke(main, ["store", *map(str, words)])
+    return shortcuts.run("store", *words, status=None)
 
 
 @pytest.fixture

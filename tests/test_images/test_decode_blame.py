@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import simplejpeg
 from support import SCRIPTS
-from support.sample_images import build, gradient, saved, write_files
+from support.input_files import write_files
+from support.sample_images import build, gradient, saved
 
 import imgparquet as ip
 from imgparquet._schema.decoding import decode_cell

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from support.sample_images import build, gradient, odd_images, psnr, saved, write_files
+from support.input_files import write_files
+from support.sample_images import build, gradient, odd_images, psnr, saved
 
 import imgparquet as ip
 

@@ -14,8 +14,9 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 from support import TESTS
+from support.input_files import write_files
 from support.misread_files import RGB, misread_files
-from support.sample_images import psnr, saved, saved_tiff, write_files
+from support.sample_images import psnr, saved, saved_tiff
 
 import imgparquet as ip
 from imgparquet.errors import ImgParquetWarning

@@ -8,7 +8,8 @@ import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
-from support.sample_images import build, gradient, psnr, saved, saved_tiff, write_files
+from support.input_files import write_files
+from support.sample_images import build, gradient, psnr, saved, saved_tiff
 
 import imgparquet as ip
 from imgparquet.errors import ImageError, ImgParquetWarning

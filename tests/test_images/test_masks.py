@@ -4,7 +4,8 @@ import imagecodecs
 import numpy as np
 import pytest
 from PIL import Image
-from support.sample_images import FITS, build, gradient, netpbm, saved, write_files
+from support.input_files import write_files
+from support.sample_images import FITS, build, gradient, netpbm, saved
 
 from imgparquet.errors import ImgParquetWarning
 

@@ -4,6 +4,7 @@ import dask.array
 import dask.bag
 import numpy as np
 import pytest
+from support.shortcuts import write
 
 import imgparquet as ip
 from imgparquet.errors import SchemaError
@@ -19,10 +20,6 @@ class Variable:
 
     def __array__(self, dtype=None, copy=None):
         return self.array
-
-
-def write(source, url, **options):
-    return ip.write_dataset(source, url, scheduler="sync", **options)
 
 
 def numbers(values):

@@ -10,16 +10,13 @@ import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 from PIL import Image
+from support.shortcuts import write
 
 import imgparquet as ip
 from imgparquet._cli import main
 from imgparquet.errors import DamagedDatasetError, ImgParquetWarning, OptionError, SchemaError
 
 pytestmark = pytest.mark.filterwarnings("error::imgparquet.errors.ImgParquetWarning")
-
-
-def write(source, url, **options):
-    return ip.write_dataset(source, url, **{"scheduler": "sync", **options})
 
 
 def kept(ds):
@@ -221,7 +218,10 @@ def test_a_loss_of_originals_is_announced_before_anything_is_replaced(originals,
         write(source, originals.url, mode="overwrite", **options)
     assert ip.open_dataset(originals.url).snapshot == 1
     with pytest.warns(ImgParquetWarning, match="original image files") as said:
-        assert write(source, originals.url, mode="overwrite", **options).snapshot == 2
+        assert (
+            ip.write_dataset(source, originals.url, mode="overwrite", scheduler="sync", **options).snapshot
+            == 2
+        )
     assert [warning.filename for warning in said] == [__file__]
 
 
