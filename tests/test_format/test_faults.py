@@ -100,6 +100,7 @@ def assert_no_call_was_missed(seen, place, before):
     removed = named_by({"unlink", "rmtree", "rm", "rm_file", "replace", "mv"})
     assert all(path in removed or os.path.dirname(path) in removed for path in before - after)
     assert named_by(READS)
+    assert "://" in place.url or "fsync" in dict(seen)
 
 
 def sweep(parent, story, kind, check):
@@ -112,7 +113,9 @@ def sweep(parent, story, kind, check):
     files = {name: original.fs.cat_file(f"{original.path}/{name}") for name in files_in(original)}
 
     def route(operation, paths, call):
-        fault = next((fault for name, fault in list(faults.items()) if name in paths), None)
+        # An fsync names no path, but only a local disk has them, and its folders take one turn at a time.
+        concerned = (fault for name, fault in list(faults.items()) if name in paths or operation == "fsync")
+        fault = next(concerned, None)
         return fault(operation, paths, call) if fault else call()
 
     def strike(number):
