@@ -75,6 +75,7 @@ def test_slices_of_one_memory_map_differ(tmp_path, monkeypatch, limit):
         resume(indexable(Wrapper(np.load(tmp_path / "all.npy", "r")[2:])), tmp_path / "out")
 
 
+@pytest.mark.framework
 def test_tensors_and_seeded_generators_differ(tmp_path):
     torch = pytest.importorskip("torch")
     for start in (0, 2):

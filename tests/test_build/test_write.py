@@ -343,6 +343,7 @@ def test_frames_of_one_open_image_and_a_growing_list_are_stored_as_yielded(tmp_p
     assert [seen.tolist() for seen in batch["seen"]] == [[0], [0, 1], [0, 1, 2]]
 
 
+@pytest.mark.framework
 def test_tensors_are_stored_as_yielded_or_refused_with_the_cause(tmp_path):
     torch = pytest.importorskip("torch")
     total = torch.zeros(1)

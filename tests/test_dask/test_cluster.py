@@ -132,6 +132,7 @@ def test_after_the_client_is_stopped_a_resume_redoes_at_most_the_running_task(da
     assert [row for row, _ in started(tmp_path)] in (ROWS, [*ROWS, 9])
 
 
+@pytest.mark.slow
 def test_a_build_outlives_a_killed_worker_and_says_when_the_scheduler_is_gone(tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     first.mkdir()

@@ -52,6 +52,7 @@ def test_a_state_resumes_at_another_world_size(ds):
     assert sorted(number for batches in before + after for number in ids_of(batches)) == list(range(ROWS))
 
 
+@pytest.mark.framework
 @pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*use of fork")
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_a_loaders_state_finishes_its_epoch_and_goes_on_to_the_next(ds, num_workers):
@@ -64,6 +65,7 @@ def test_a_loaders_state_finishes_its_epoch_and_goes_on_to_the_next(ds, num_work
     assert ids_of(train) == recorded["next epoch"]
 
 
+@pytest.mark.framework
 def test_tensorflow_resumes_from_a_loaders_state(ds):
     pytest.importorskip("tensorflow")
     recorded = RECORDED["loader"]

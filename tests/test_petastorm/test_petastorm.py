@@ -161,6 +161,7 @@ def test_unsupported_features_say_so(feature):
         feature("a", ["b"])
 
 
+@pytest.mark.framework
 @pytest.mark.parametrize("capacity", [0, 5, 100])
 @pytest.mark.parametrize("kind", ["DataLoader", "BatchedDataLoader"])
 def test_pytorch_loaders_yield_every_row_on_each_pass(url, make, kind, capacity):
@@ -180,6 +181,7 @@ def test_pytorch_loaders_yield_every_row_on_each_pass(url, make, kind, capacity)
     assert reader.stopped
 
 
+@pytest.mark.framework
 def test_only_the_row_loader_passes_text_and_decimals_on(url):
     pytest.importorskip("torch")
     from imgparquet.petastorm.pytorch import BatchedDataLoader, DataLoader
@@ -190,6 +192,7 @@ def test_only_the_row_loader_passes_text_and_decimals_on(url):
         next(iter(BatchedDataLoader(make_reader(url))))
 
 
+@pytest.mark.framework
 def test_a_tensorflow_dataset_has_static_shapes_and_repeats(url, make):
     tf = pytest.importorskip("tensorflow")
     from imgparquet.petastorm.tf_utils import make_petastorm_dataset

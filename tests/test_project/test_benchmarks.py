@@ -22,6 +22,7 @@ def run_benchmark(script, work, shared_data, *options, python=sys.executable):
     return run.stdout
 
 
+@pytest.mark.slow
 def test_the_comparison_checks_the_rows_and_draws_its_chart(tmp_path, shared_data):
     pytest.importorskip("matplotlib")
     report = run_benchmark("peers.py", tmp_path, shared_data, "--only", "imgparquet")
@@ -29,22 +30,26 @@ def test_the_comparison_checks_the_rows_and_draws_its_chart(tmp_path, shared_dat
     assert (tmp_path / "peers.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_core_benchmark_reads_both_workloads(tmp_path, shared_data):
     report = run_benchmark("core.py", tmp_path, shared_data, "--only", "reading")
     assert "1,200 digits" in report
     assert "10 photos" in report
 
 
+@pytest.mark.slow
 def test_the_arrays_benchmark_checks_both_commits(tmp_path, shared_data):
     assert "1,200 digits" in run_benchmark("arrays.py", tmp_path, shared_data, "--against=HEAD")
 
 
+@pytest.mark.slow
 def test_the_cropping_benchmark_times_and_judges_each_store(tmp_path, shared_data):
     report = run_benchmark("cropping.py", tmp_path, shared_data, "--no-peers", "--only", "speed", "quality")
     assert report.count("256-pixel JPEGs") == 2
     assert report.count("≥ 40: met") == 3
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_every_feed(tmp_path, shared_data, vision_python):
     small = ["--device=cpu", "--batch-size=2", "--steps=1", "--models=resnet18"]
     assert "gpu_decode" in run_benchmark("gpu.py", tmp_path, shared_data, *small, python=vision_python)

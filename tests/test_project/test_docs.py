@@ -16,10 +16,16 @@ def blocks(page, language):
     return [code for marked, code in found if not marked]
 
 
+def frameworks_of(page):
+    return [name for name in ("torch", "tensorflow") if name in "".join(blocks(page, "python"))]
+
+
 def pages_with(language):
-    return pytest.mark.parametrize(
-        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name
-    )
+    def case(page):
+        marks = [pytest.mark.framework, pytest.mark.slow] if frameworks_of(page) else []
+        return pytest.param(page, id=page.name, marks=marks)
+
+    return pytest.mark.parametrize("page", [case(page) for page in PAGES if blocks(page, language)])
 
 
 def run(command, folder):
@@ -30,9 +36,8 @@ def run(command, folder):
 @pages_with("python")
 def test_the_python_of_a_page_runs(page, photos):
     code = "\n".join(blocks(page, "python"))
-    for framework in ("torch", "tensorflow"):
-        if framework in code:
-            pytest.importorskip(framework)
+    for framework in frameworks_of(page):
+        pytest.importorskip(framework)
     (photos.parent / "page.py").write_text(code)
     run(["page.py"], photos.parent)
 

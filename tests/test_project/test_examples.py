@@ -91,6 +91,8 @@ def check_store(url, printed, images, labels):
     assert {image.tobytes() for image in rows["image"][numbers == number]} == expected
 
 
+@pytest.mark.slow
+@pytest.mark.framework
 def test_feature_group_keeps_pixels_labels_and_statistics(run):
     needs("tensorflow")
     printed = run("feature_group")
@@ -100,6 +102,8 @@ def test_feature_group_keeps_pixels_labels_and_statistics(run):
     assert float(re.search(r"pixel mean ([\d.]+)", printed)[1]) == pytest.approx(pixels.mean(), abs=1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.framework
 def test_feature_group_adds_a_version_to_a_store_on_hdfs(run, hdfs_place, tmp_path):
     needs("tensorflow")
     store = ip.FeatureStore(hdfs_place.join("store"))
@@ -110,6 +114,8 @@ def test_feature_group_adds_a_version_to_a_store_on_hdfs(run, hdfs_place, tmp_pa
     assert len(store.get_feature_group("digits", version=1)) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.framework
 def test_the_mlp_learns_on_two_ranks_and_draws_its_pictures(run):
     needs("torch", "matplotlib")
     printed = run("distributed_mlp")
@@ -141,6 +147,7 @@ def check_indexable(url, printed, expected):
             assert f"{split} rows read by each of {ranks} ranks: {[len(images) // ranks] * ranks}" in printed
 
 
+@pytest.mark.slow
 def test_indexable_dataset_makes_100_files_and_equal_ranks(run):
     printed = run("indexable_dataset")
     check_indexable(output_of(printed), printed, {"train": sample("train"), "test": sample("t10k")})
@@ -148,6 +155,7 @@ def test_indexable_dataset_makes_100_files_and_equal_ranks(run):
         assert len(list(output_of(printed).glob(f"indexable/{split}/*.parquet"))) == 100
 
 
+@pytest.mark.slow
 def test_indexable_dataset_overwrites_on_hdfs_from_a_cluster(run, hdfs_place, dask_cluster, tmp_path):
     ip.write_dataset([{"number": 1}], hdfs_place.join("indexable/train"), scheduler="sync")
     data = small_data(tmp_path / "data", 35)  # a file each, and closing one on HDFS takes 0.5 s
@@ -160,6 +168,8 @@ def test_indexable_dataset_overwrites_on_hdfs_from_a_cluster(run, hdfs_place, da
     assert len(hdfs_place.fs.glob(f"{hdfs_place.path}/indexable/train/*.parquet")) == 28
 
 
+@pytest.mark.slow
+@pytest.mark.framework
 def test_libsvm_becomes_ten_dense_files_that_keras_learns_from(run):
     needs("tensorflow")
     printed = run("libsvm_keras")
@@ -174,6 +184,8 @@ def test_libsvm_becomes_ten_dense_files_that_keras_learns_from(run):
     assert accuracy_in(printed) > 0.65
 
 
+@pytest.mark.slow
+@pytest.mark.framework
 def test_photos_on_s3_and_a_cluster_resume_to_the_weights_of_an_unbroken_run(
     run, s3_place, dask_cluster, tmp_path
 ):
@@ -193,6 +205,8 @@ def test_photos_on_s3_and_a_cluster_resume_to_the_weights_of_an_unbroken_run(
     torch.testing.assert_close(resumed, take_final_weights(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.framework
 def test_photos_train_locally_and_a_second_run_repeats_nothing(run):
     needs("torch")
     first = run("photos_on_s3")
@@ -230,6 +244,7 @@ def test_a_folder_that_lacks_files_is_refused_by_name(run, tmp_path):
     assert "has no file of labels" in run("indexable_dataset", "--data", tmp_path, status=2)
 
 
+@pytest.mark.slow
 def test_a_pretrained_resnet_learns_to_tell_animals_from_things(vision_python, shared_data, tmp_path):
     for photo in (shared_data / "photos").glob("n*.JPEG"):
         # ImageNet's animals come first in WordNet's numbering.

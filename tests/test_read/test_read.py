@@ -319,6 +319,7 @@ def test_dotted_names_and_lists_of_other_tools_read(tmp_path):
     assert batch["a.b"].tolist() == [7, 6] and [tags.tolist() for tags in batch["tags"]] == [[4], [2, 3]]
 
 
+@pytest.mark.framework
 def test_tensors_serve_as_indices(ds):
     torch = pytest.importorskip("torch")
     assert ds[torch.tensor([4, 2])]["id"].tolist() == [4, 2] and ds[torch.tensor(7)]["id"] == 7

@@ -44,6 +44,7 @@ def test_an_image_keeps_the_values_of_its_mode(tmp_path, mode, value, dtype):
     assert image.tobytes() == np.full((2, 3), value, dtype).tobytes()
 
 
+@pytest.mark.framework
 def test_tensors_become_arrays_and_stay_untouched(tmp_path):
     torch = pytest.importorskip("torch")
     images = torch.arange(24.0).reshape(4, 2, 3).requires_grad_()

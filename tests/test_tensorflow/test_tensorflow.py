@@ -146,6 +146,7 @@ def test_what_fits_no_tensor_is_named(tf, dataset, ds, varied):
         dataset(ds, num_workers=2)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("tf")
 def test_a_program_that_leaves_an_endless_loop_exits(ds):
     program = (
@@ -175,6 +176,7 @@ def test_lists_of_images_that_can_differ_in_size_are_left_out(dataset, tmp_path)
     assert [row["id"] for row in data] == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("tf")
 def test_two_workers_of_a_strategy_read_every_row_once(ds):
     program = (

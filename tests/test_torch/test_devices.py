@@ -120,6 +120,7 @@ def test_what_is_missing_is_named_at_once(torch, ds, monkeypatch):
         ip.torch.loader(ds, batch_size=4, gpu_decode=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chosen", ["not gpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_with_torchvision(torch, vision_python, chosen):
     if chosen == "gpu" and not torch.cuda.is_available():

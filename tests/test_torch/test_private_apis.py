@@ -11,6 +11,8 @@ from support.numbered_datasets import ids_of, write_numbered
 
 import imgparquet as ip
 
+pytestmark = pytest.mark.framework
+
 
 @pytest.fixture
 def ds(tmp_path):

@@ -206,6 +206,7 @@ def test_workers_read_remote_storage_that_the_parent_has_used(torch, loader, ds,
         assert ids(plain) == [list(range(60))]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("torch", "ds")
 def test_a_gloo_job_trains_on_two_processes_and_resumes_on_three(tmp_path):
     def job(world_size, steps):

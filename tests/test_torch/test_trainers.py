@@ -15,6 +15,8 @@ from support.services import free_port
 import imgparquet as ip
 from imgparquet.errors import ImgParquetWarning, OptionError
 
+pytestmark = pytest.mark.framework
+
 TRAINING_JOBS = [
     *(f"lightning{kind}" for kind in ("", "-reloading", "-step-7", "-step-10", "-step-13", "-epoch")),
     "lightning-reloading-step-13",
@@ -57,6 +59,7 @@ def run_ranks(script, folder, world_size):
     return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(world_size)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_trainers_get_each_row_once_an_epoch_in_the_readers_order_across_a_resume(tmp_path, world_size):
     for name in ("lightning", "accelerate", "transformers"):
@@ -76,6 +79,7 @@ def test_trainers_get_each_row_once_an_epoch_in_the_readers_order_across_a_resum
         assert sorted(row for seen in ranks for row in seen["trainer"][epoch]) == list(range(100))
 
 
+@pytest.mark.slow
 def test_ranks_on_different_epochs_raise(tmp_path):
     pytest.importorskip("torch")
     write(tmp_path)
