@@ -33,9 +33,10 @@ class _Scratch(threading.local):
         self.memory = np.empty(0, np.uint8)
 
     def pixels(self, shape: tuple[int, ...]) -> np.ndarray:
-        if len(self.memory) < (length := shape[0] * shape[1] * shape[2]):
-            self.memory = np.empty(max(_LEAST_BYTES, length + length // 4), np.uint8)
-        return np.ndarray(shape, np.uint8, self.memory)
+        memory = self.memory
+        if len(memory) < (length := shape[0] * shape[1] * shape[2]):
+            memory = self.memory = np.empty(max(_LEAST_BYTES, length + length // 4), np.uint8)
+        return np.ndarray(shape, memory.dtype, memory)
 
     def trim(self) -> None:
         if len(self.memory) > _MAX_KEPT_BYTES:

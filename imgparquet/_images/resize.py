@@ -11,13 +11,14 @@ from functools import partial
 import libstb
 import numpy as np
 
-_BILINEAR = libstb.Resizer("linear", srgb=False, max_bytes=2**40)
+_BYTE = np.dtype(np.uint8)
+_scale = libstb.Resizer("linear", srgb=False, max_bytes=2**40).resize
 # How far a window's edge may move to lie between two pixels, in pixels of the result.
 _TOLERANCE = 0.1
 _MAX_SPARE_PIXELS = 16
 # libstb repeats a window's edge, where Pillow looks past it. In a small image, the edge is much of the whole.
 _SMALL_AREA = 80 * 80
-_new_bytes = partial(np.empty, dtype=np.uint8)
+_new_bytes = partial(np.empty, dtype=_BYTE)
 
 
 # Along one axis: the first pixel and the one past the last, the length that they scale to, and how much of
@@ -36,7 +37,7 @@ def resize(
 ) -> np.ndarray:
     """Scale the `window` whose top left is `corner` to `size`. The result may be read-only, or a view."""
     if quickly := plan_quick_resize(pixels, corner, window, size, has_alpha, flip, _new_bytes):
-        return quickly() if pixels.ndim == 3 else quickly().reshape(size)
+        return quickly()
     channels = pixels.shape[2] if pixels.ndim == 3 else 1
     if pixels.ndim == 2 or (pixels.dtype == np.uint8 and channels == 3):
         resized = _with_pillow(pixels, corner, window, size)
@@ -60,9 +61,10 @@ def plan_quick_resize(
     flip: bool,
     allocate: Callable[[tuple[int, ...]], np.ndarray],
 ) -> Callable[[], np.ndarray] | None:
-    """Return a call that has libstb resize what `pixels` then hold, to 3-D, or None if it is a case for Pillow."""
+    """Return a call that has libstb resize what `pixels` then hold, or None if it is a case for Pillow."""
     # libstb takes a second or fourth channel for alpha.
-    if pixels.dtype != np.uint8 or pixels.shape[2:] not in (((2,), (4,)) if has_alpha else ((), (1,), (3,))):
+    bands = pixels.shape[2:]
+    if pixels.dtype != _BYTE or bands not in (((2,), (4,)) if has_alpha else ((), (1,), (3,))):
         return None
     if size[0] * size[1] <= _SMALL_AREA and window[0] * window[1] <= _SMALL_AREA:
         return None
@@ -70,23 +72,22 @@ def plan_quick_resize(
     if rows is None or columns is None:
         return None
     (top, bottom, height, above), (left, right, width, beside) = rows, columns
-    inside = pixels[max(top, 0) : bottom, max(left, 0) : right]
-    shape = (bottom - top, right - left, *pixels.shape[2:])
+    inside = pixels[top if top > 0 else 0 : bottom, left if left > 0 else 0 : right]
+    shape = (bottom - top, right - left, *bands)
     # libstb shares only memory that is contiguous and writable. NumPy copies without the GIL.
-    is_padded = inside.shape != shape
-    source = inside if inside.flags.carray and not is_padded else allocate(shape)
+    is_padded, has_spare, result_shape = inside.shape != shape, (height, width) != size, size + bands
+    source = inside if not is_padded and inside.flags.carray else allocate(shape)
     shared = libstb.Image(source)
 
     def run() -> np.ndarray:
         if is_padded:
-            outside = [(-top, bottom - pixels.shape[0]), (-left, right - pixels.shape[1]), (0, 0)]
-            source[...] = np.pad(inside, np.maximum(outside[: pixels.ndim], 0), "edge")
+            _pad_with_edges(inside, max(-top, 0), max(-left, 0), source)
         elif source is not inside:
             source[...] = inside
-        image = _BILINEAR.resize(shared, width, height)
-        if (height, width) != size:
+        image = _scale(shared, width, height)
+        if has_spare:
             image = image.crop(beside, above, size[1], size[0])
-        return np.asarray(image.flip_horizontal() if flip else image)
+        return np.ndarray(result_shape, _BYTE, image.flip_horizontal() if flip else image)
 
     return run
 
@@ -115,6 +116,13 @@ def _spare_pixels(edge: float, step: float) -> int | None:
         if abs(math.remainder(edge + count * step, 1)) <= _TOLERANCE * abs(step):
             return count
     return None
+
+
+def _pad_with_edges(pixels: np.ndarray, top: int, left: int, out: np.ndarray) -> None:
+    bottom, right = top + pixels.shape[0], left + pixels.shape[1]
+    rows = out[top:bottom]
+    rows[:, :left], rows[:, left:right], rows[:, right:] = pixels[:, :1], pixels, pixels[:, -1:]
+    out[:top], out[bottom:] = rows[0], rows[-1]
 
 
 def _with_pillow(
