@@ -42,7 +42,7 @@ HERE = (str(os.getpid()), "MainThread", "True")
 @pytest.mark.parametrize(
     "settings",
     [{"scheduler": "synchronous"}, {"scheduler": "Sync"}, {"scheduler": dask.get}, {"num_workers": 1}],
-    ids=str,
+    ids=["synchronous", "Sync", "get", "one worker"],
 )
 def test_settings_keep_a_build_in_this_thread(tmp_path, settings):
     with dask.config.set(settings):
