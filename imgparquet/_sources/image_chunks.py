@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice, repeat
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,9 +19,13 @@ from imgparquet._sources.fetching import Fetched, File, FileFetcher, files_in, n
 from imgparquet.errors import ImageError, MissingExtraError, OptionError
 
 if TYPE_CHECKING:
+    from imgparquet._images.decode import Decoded
     from imgparquet._tables.table import Table
 
 _FILES_AT_ONCE = 1024
+_PHOTOS_AT_ONCE, _PHOTOS_AT_ONCE_BYTES = 16, 64 * 2**20
+# A file, and its pixels if they were decoded together with others.
+_Ready = tuple[Fetched, "Decoded | None"]
 _STORES = ("array", "original", "jpeg", "png")
 
 
@@ -60,7 +65,7 @@ class ImageChunks:
     others: "Table | None"  # attached columns; a slice's "row" says which of their rows is each image's
 
     def __call__(self, part: pa.Table) -> Iterator[Chunk]:
-        from imgparquet._images.small_pngs import SMALL_BYTES, decode_together
+        from imgparquet._images.together import SMALL_BYTES, decode_small_pngs
 
         files = files_in(part, "image")
         images = self.fetchers["image"].fetch(files)
@@ -72,29 +77,43 @@ class ImageChunks:
             some = files[start : start + _FILES_AT_ONCE]
             rows, stack = part.slice(start, len(some)), None
             fetched: Iterable[Fetched] = islice(images, len(some))
-            if needs_only_pixels and numbers_in(rows, "image size").max() <= SMALL_BYTES:
+            largest = numbers_in(rows, "image size").max()
+            if needs_only_pixels and largest <= SMALL_BYTES:
                 fetched = list(fetched)
-                stack = decode_together(fetched, self.settings.decoding)
+                stack = decode_small_pngs(fetched, self.settings.decoding)
             if stack is None:
-                yield from self._one_by_one(zip(some, fetched, masks, strict=False), rows)
+                ready = (
+                    self._decoded_ahead(fetched, largest)
+                    if needs_only_pixels
+                    else ((data, None) for data in fetched)
+                )
+                yield from self._one_by_one(zip(some, ready, masks, strict=False), rows)
             else:
                 paths, sizes = [path_of(file.name) for file in some], [stack.shape[1:3]] * len(some)
                 yield self._chunk(stack, _Unchunked(list(range(len(some))), paths, sizes), rows)
 
+    def _decoded_ahead(self, fetched: Iterable[Fetched], largest: int) -> Iterator[_Ready]:
+        from imgparquet._images.together import decode_photos
+
+        options, remaining = self.settings.decoding, iter(fetched)
+        count = _PHOTOS_AT_ONCE_BYTES // max(1, largest, 3 * prod(options.size)) if options.size else 1
+        while some := list(islice(remaining, max(1, min(count, _PHOTOS_AT_ONCE)))):
+            yield from zip(some, decode_photos(some, options), strict=True)
+
     def _one_by_one(
-        self, fetched: Iterable[tuple[File, Fetched, Fetched | None]], part: pa.Table
+        self, fetched: Iterable[tuple[File, _Ready, Fetched | None]], part: pa.Table
     ) -> Iterator[Chunk]:
         from imgparquet._images.decode import decode
 
         options, keeps_files = self.settings.decoding, self.settings.store == "original"
         images: list[np.ndarray] = []
         pending, size = _Unchunked(), 0
-        for position, (file, data, mask) in enumerate(fetched):
+        for position, (file, (data, ready), mask) in enumerate(fetched):
             path = path_of(file.name)
             try:
                 if isinstance(data, ImageError):
                     raise data
-                pixels, original_size, revised, doubt = decode(data, options)
+                pixels, original_size, revised, doubt = ready or decode(data, options)
                 if mask is not None:
                     size += self._add_mask(pending, mask, path, original_size)
             except (ImportError, MemoryError) as error:

@@ -1,19 +1,19 @@
-"""Decoding many small PNGs at once, such as digits saved one to a file.
-
-Starting a decoder costs more than running it on so few pixels. So their rows are joined into one tall PNG,
-which takes the usual route.
-"""
+"""Quicker ways to what `decode` gives, for many ordinary files at once. Any other file is left to `decode`."""
 
 import struct
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
+from typing import cast
 from zlib import crc32
 
 import numpy as np
 from imagecodecs import DeflateError, deflate_decode, deflate_encode
 
-from imgparquet._images.decode import decode
+from imgparquet._images.decode import Decoded, decode
+from imgparquet._images.geometry import place
 from imgparquet._images.options import DecodeOptions
+from imgparquet._images.raster import Revised
 from imgparquet.errors import ImageError
 
 SMALL_BYTES = 2**14
@@ -23,9 +23,46 @@ _CHANNELS = {b"\x08\0\0\0\0": 1, b"\x08\2\0\0\0": 3, b"\x08\6\0\0\0": 4}  # 8 bi
 _HEADER_END = 33
 
 
-def decode_together(files: Sequence[object], options: DecodeOptions) -> np.ndarray | None:
+def decode_photos(files: Sequence[object], options: DecodeOptions) -> list[Decoded | None]:
+    """Decode the upright colour JPEGs that fill `options.size`, and give None for each other file.
+
+    Python runs several times slower once a decoder has flushed the caches, so all are planned before the first is made.
+    """
+    decoded: list[Decoded | None] = [None] * len(files)
+    are_jpegs = [isinstance(data, bytes) and data.startswith(b"\xff\xd8") for data in files]
+    if (
+        options.size is None
+        or options.fit not in ("crop", "stretch")
+        or options.color != "rgb"
+        or not any(are_jpegs)
+    ):
+        return decoded
+    from imgparquet._images.crop import crop_bytes, plain_jpeg
+
+    in_colour = replace(options, color="native")
+    photos, boxes = {}, []
+    try:
+        for index, data in compress(enumerate(files), are_jpegs):
+            if (photo := plain_jpeg(cast(memoryview, data), in_colour, 3)) and photo.orientation == 1:
+                photos[index] = photo._replace(height_at=None)  # every row is decoded, so that damage shows
+                height, width = place(photo.size, options).window
+                boxes.append(
+                    [(photo.size[0] - height) / 2, (photo.size[1] - width) / 2, height, width, False]
+                )
+        stack = np.empty((len(photos), *options.size, 3), np.uint8)
+        refused = crop_bytes(list(photos.values()), boxes, stack)
+    except MemoryError:
+        return decoded  # one at a time, they may fit
+    for row, (index, photo) in enumerate(photos.items()):
+        if row not in refused:
+            decoded[index] = Decoded(stack[row], photo.size, Revised.NOTHING, None)
+    return decoded
+
+
+def decode_small_pngs(files: Sequence[object], options: DecodeOptions) -> np.ndarray | None:
     """Return what `decode` gives for each file, stacked.
 
+    Starting a decoder costs more than running it on so few pixels, so the files' rows are joined into one tall PNG.
     That takes sound files of one small size, each a header and one chunk of pixels. For any others, return None.
     """
     first = files[0]

@@ -1,4 +1,4 @@
-"""A folder of small PNGs is decoded many files at a time, and each still gets what `decode_image` gives it."""
+"""Small PNGs and photos are decoded many files at a time, and each still gets what `decode_image` gives it."""
 
 import io
 import warnings
@@ -11,7 +11,7 @@ from PIL import Image
 from support.input_files import build, write_files
 
 import imgparquet as ip
-from imgparquet._images import small_pngs
+from imgparquet._images import together
 from imgparquet.errors import ImageError
 
 
@@ -42,10 +42,8 @@ def assert_built_as_decoded(files, folder, **options):
 @pytest.mark.parametrize("color", ["rgb", "gray", "rgba", "native"])
 @pytest.mark.parametrize("shape", [(7, 5), (1, 1), (5, 7, 3), (6, 6, 4)])
 def test_files_that_are_alike_take_one_decoder(tmp_path, monkeypatch, shape, color):
-    calls, decode = [], small_pngs.decode
-    monkeypatch.setattr(
-        small_pngs, "decode", lambda *arguments: calls.append(decode(*arguments)) or calls[-1]
-    )
+    calls, decode = [], together.decode
+    monkeypatch.setattr(together, "decode", lambda *arguments: calls.append(decode(*arguments)) or calls[-1])
     assert_built_as_decoded(noisy_pngs(20, shape), tmp_path, color=color)
     assert len(calls) == 1
 
@@ -75,3 +73,29 @@ def test_a_file_with_other_rows_than_its_header_says_shifts_no_other(tmp_path, r
     files = list(noisy_pngs(4, (7, 5)))
     files[1] = files[1][:33] + next(noisy_pngs(1, (rows, 5)))[33:]
     assert_built_as_decoded(files, tmp_path)
+
+
+def jpeg(rng, height, width, mode="RGB", orientation=1, **saving):
+    image = Image.fromarray(rng.integers(0, 256, (9, 9, 3), np.uint8)).resize((width, height)).convert(mode)
+    (exif := Image.Exif())[0x112] = orientation
+    image.save(buffer := io.BytesIO(), "jpeg", exif=exif, **saving)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("fit", ["crop", "stretch"])
+@pytest.mark.parametrize("size", [8, 96, (100, 131)])
+def test_photos_of_any_size_and_kind(tmp_path, size, fit):
+    rng = np.random.default_rng(0)
+    files = [jpeg(rng, *rng.integers(1, 700, 2), subsampling=n % 3) for n in range(30)]
+    files += [jpeg(rng, 96, 96), jpeg(rng, 96, 200), jpeg(rng, 97, 96), jpeg(rng, 300, 200, progressive=True)]
+    files += [jpeg(rng, 200, 300, "L"), jpeg(rng, 200, 300, "CMYK"), jpeg(rng, 200, 300, orientation=6)]
+    tall = jpeg(rng, 600, 100)
+    files += [tall[:-400], tall[:-400] + tall[-2:], *noisy_pngs(1, (7, 5))]  # damaged below the crop
+    assert_built_as_decoded(files, tmp_path, size=size, fit=fit)
+
+
+@pytest.mark.parametrize("size", [64, 224])
+def test_real_photos(tmp_path, shared_data, size):
+    files = [path.read_bytes() for path in sorted((shared_data / "photos").glob("*.JPEG"))]
+    assert len(files) > 100
+    assert_built_as_decoded(files, tmp_path, size=size)
