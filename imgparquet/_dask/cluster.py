@@ -4,8 +4,8 @@ import pickle
 import sys
 import uuid
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from imgparquet._dask.tasks import OnResult, Shared, Task, calls_for, pickled, workers_died
@@ -20,6 +20,22 @@ def active_client() -> Any:
     with suppress(ValueError):
         return sys.modules["distributed"].default_client() if "distributed" in sys.modules else None
     return None
+
+
+def is_in_cluster_task() -> bool:
+    with suppress(ValueError):
+        return "distributed" in sys.modules and sys.modules["distributed"].get_worker() is not None
+    return False
+
+
+@contextmanager
+def leaving_the_thread_free() -> Iterator[None]:
+    """In a cluster's task, let its worker run others meanwhile, since the block may be waiting for those."""
+    if not is_in_cluster_task():
+        yield
+        return
+    with sys.modules["distributed"].worker_client():
+        yield
 
 
 def is_client(value: Any) -> bool:
@@ -91,7 +107,8 @@ def run_on_cluster(client: Any, task: Task, shared: Any, pending: dict[int, Any]
             deliver(index_of[future.key], result.value)
             future.release()
     except distributed.KilledWorker as error:
-        raise workers_died() from error
+        index = index_of.get(error.task, next(iter(pending)))
+        raise workers_died(task, index, pending[index]) from error
     except distributed.CancelledError as error:
         raise _cluster_lost() from error
     finally:

@@ -3,18 +3,20 @@
 import gc
 import os
 import pickle
+import re
 import signal
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from imgparquet._dask.tasks import Box, OnResult, Shared, Task, attempt, calls_for, pickled, workers_died
+from imgparquet._fs.retry import temporary_file_error
 
 _FRUITLESS_POOLS = 3
 _WORKER_ENVIRONMENT = {
@@ -57,7 +59,8 @@ class Processes:
         from multiprocessing import Pipe
 
         self._workers, self._module = workers, task.__module__
-        descriptor, self._spool = tempfile.mkstemp(prefix="imgparquet-")
+        with _writing_spool():
+            descriptor, self._spool = tempfile.mkstemp(prefix="imgparquet-")
         os.close(descriptor)
         # Nothing is ever sent. The system closes our end when this process dies, which tells the workers.
         self._lifeline, self._held_end = Pipe(duplex=False)
@@ -66,15 +69,20 @@ class Processes:
     def run(self, task: Task, shared: Any, pending: dict[int, Any], deliver: OnResult) -> None:
         """`deliver` takes each finished task out of `pending`, so after a worker's death only the rest run."""
         try:
-            Path(self._spool).write_bytes(pickled(shared))
+            with _writing_spool():
+                Path(self._spool).write_bytes(pickled(shared))
             fruitless = 0
             while before := len(pending):
+                first = next(iter(pending))
                 try:
-                    self._run_once(task, pending, deliver)
+                    # A task that runs alone has all the memory, and is the one to blame if its worker dies.
+                    self._run_once(task, {first: pending[first]} if fruitless else pending, deliver)
+                    fruitless = 0
                 except BrokenExecutor as error:
                     fruitless = fruitless + 1 if len(pending) == before else 0
                     if fruitless == _FRUITLESS_POOLS:
-                        raise workers_died() from error
+                        signals = re.findall(r"SIG[A-Z]+", str(error))  # loky tells them in no other way
+                        raise workers_died(task, first, pending[first], signals) from error
                     self._pool.shutdown(kill_workers=True)
                     self._pool = self._start()
         finally:
@@ -149,6 +157,14 @@ class _Spooled(Shared):
     @cached_property
     def value(self) -> Any:
         return _load_spooled(self._path)
+
+
+@contextmanager
+def _writing_spool() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise temporary_file_error(error) from error
 
 
 @lru_cache(maxsize=1)

@@ -1,5 +1,6 @@
 """Choosing where tasks run: in this process, on all local cores, or on a cluster."""
 
+import multiprocessing
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,15 @@ import loky
 from tqdm import tqdm
 
 from imgparquet._check import whole_number
-from imgparquet._dask.cluster import active_client, check_workers_see, connect, is_client, run_on_cluster
+from imgparquet._dask.cluster import (
+    active_client,
+    check_workers_see,
+    connect,
+    is_client,
+    is_in_cluster_task,
+    leaving_the_thread_free,
+    run_on_cluster,
+)
 from imgparquet._dask.local import Processes, run_in_turn, run_on_threads, run_with
 from imgparquet._dask.tasks import OnResult, Raised, Task
 from imgparquet._fs.folder import Folder
@@ -35,7 +44,8 @@ class Runner:
     """Takes `scheduler` and `workers` as given, else from `dask.config`, else uses the active Client.
 
     With none of those, a run of one task or for one worker stays in this process, a run that prefers threads
-    gets them, and any other gets a process per core.
+    gets them, and any other gets a process per core. Inside another pool's worker, threads stand in for both
+    the Client and the processes.
     """
 
     def __init__(self, scheduler: Any = None, workers: int | None = None) -> None:
@@ -50,8 +60,20 @@ class Runner:
         # A Client sets this name, and can leave it behind when it closes.
         elif (configured := dask.config.get("scheduler", None)) and configured != "dask.distributed":
             self._choose(configured, "dask.config's scheduler")
-        else:
+        elif not is_in_cluster_task():
             self._client = active_client()
+        if self._client is not None and self._client.asynchronous:
+            raise OptionError(
+                "The distributed.Client is asynchronous, and this call would block its event loop. "
+                'Make the call on a thread, with `await asyncio.to_thread(...)`, or pass scheduler="threads".'
+            )
+        is_daemon = multiprocessing.current_process().daemon
+        self._is_nested = is_daemon or is_in_cluster_task()
+        if is_daemon and self._mode == "processes":
+            raise OptionError(
+                "This process is a worker of a multiprocessing.Pool or a cluster, which may not start others. "
+                'Leave scheduler out, or pass scheduler="threads".'
+            )
 
     def _choose(self, scheduler: Any, option: str) -> None:
         name = scheduler.lower() if isinstance(scheduler, str) else ""
@@ -89,10 +111,14 @@ class Runner:
         """If the block takes a while, the job is a large one, so start its local workers meanwhile."""
 
         def start() -> None:
-            is_local = (
-                self._client is None and self._users_scheduler is None and self._mode in (None, "processes")
-            )
-            if is_local and not self._waiting and (workers := self._local_workers()) > 1:
+            is_local = self._client is None and self._users_scheduler is None
+            mode = self._mode or ("threads" if self._is_nested else "processes")
+            if (
+                is_local
+                and mode == "processes"
+                and not self._waiting
+                and (workers := self._local_workers()) > 1
+            ):
                 with suppress(Exception):  # `run` tries again, and raises to the caller
                     self._waiting = Processes(workers, task)
 
@@ -138,7 +164,8 @@ class Runner:
             on_result(index, outcome)
 
         if self._client is not None:
-            run_on_cluster(self._client, task, shared, pending, deliver)
+            with leaving_the_thread_free():
+                run_on_cluster(self._client, task, shared, pending, deliver)
             return
         if self._users_scheduler is not None:
             options = (
@@ -147,7 +174,8 @@ class Runner:
             run_with(self._users_scheduler, task, shared, pending, deliver, **options)
             return
         workers = min(self._local_workers(), len(pending))
-        mode = self._mode or ("sync" if workers <= 1 else "threads" if prefer_threads else "processes")
+        takes_threads = prefer_threads or self._is_nested
+        mode = self._mode or ("sync" if workers <= 1 else "threads" if takes_threads else "processes")
         if mode == "processes" and pending:
             processes, self._waiting = self._waiting or Processes(workers, task), None
             processes.run(task, shared, pending, deliver)

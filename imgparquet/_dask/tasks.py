@@ -4,7 +4,7 @@ import pickle
 import threading
 import traceback
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ OnResult = Callable[[int, Any], None]
 # Of tasks that are otherwise equal, Dask starts with the key that sorts last. Counting down from here
 # runs them in order, so that an error names the first bad row.
 _FIRST_KEY = 10**10 - 1
+_CRASH_SIGNALS = frozenset({"SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP"})
 
 
 class Box:
@@ -102,8 +103,25 @@ def pickled(shared: Any) -> bytes:
         ) from error
 
 
-def workers_died() -> StorageError:
-    return StorageError("Worker processes keep dying, most likely for lack of memory. Use fewer workers.")
+def workers_died(task: Task, index: int, part: Any, signals: Collection[str] = ()) -> StorageError:
+    """`signals` are the names of those that ended the workers, where that is known."""
+    span = part[0] if type(part) is tuple and part else part  # rows in memory follow their range
+    rows = f" (rows {span.start:,} to {span.stop - 1:,} of the input)" if isinstance(span, range) else ""
+    deaths = f"Worker processes keep dying in {_stage_of(task)} task {index}{rows}"
+    to_debug = 'To see where, pass scheduler="sync" and run Python with -X faulthandler.'
+    if crashes := sorted(_CRASH_SIGNALS.intersection(signals)):
+        return StorageError(
+            f"{deaths}: they crash with {crashes[0]}, so one of its inputs trips up compiled code, "
+            f"in a function of yours or in a decoder. {to_debug}"
+        )
+    if "SIGKILL" in signals:
+        return StorageError(
+            f"{deaths}: they are killed with SIGKILL, most likely for lack of memory, even when it runs alone. "
+            "Allow more memory, or lower row_group_mb or max_pixels."
+        )
+    return StorageError(
+        f"{deaths}, by a crash, an exit or lack of memory; their output or log says which. {to_debug}"
+    )
 
 
 def _portable(error: BaseException) -> BaseException | None:

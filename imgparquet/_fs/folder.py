@@ -9,7 +9,7 @@ from functools import partial
 from typing import IO, Any, NamedTuple, TypeVar
 
 from imgparquet._fs.election import drop_votes, elect
-from imgparquet._fs.retry import MissingBucketError, storage_error, with_retries, without_secrets
+from imgparquet._fs.retry import MissingBucketError, temporary_file_error, with_retries, without_secrets
 from imgparquet.errors import (
     ImgParquetError,
     ImgParquetWarning,
@@ -140,7 +140,7 @@ class Folder:
     def writing(self, name: str) -> Iterator[IO[bytes]]:
         """Write a file of any size, durably. It goes to a local file first, so the upload can be retried."""
         from shutil import copyfileobj
-        from tempfile import TemporaryFile, gettempdir
+        from tempfile import TemporaryFile
 
         def upload(path: str) -> None:
             spool.seek(0)
@@ -155,7 +155,7 @@ class Folder:
         except ImgParquetError:
             raise
         except OSError as error:
-            raise storage_error("write a temporary file in", gettempdir(), error) from error
+            raise temporary_file_error(error) from error
 
     def write(self, name: str, data: bytes) -> None:
         """Create or replace a small file."""

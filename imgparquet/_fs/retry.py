@@ -84,6 +84,19 @@ def storage_error(action: str, url: str, error: Exception) -> ImgParquetError:
     return StorageError(f"Could not {action} {url!r}: {reason}. {advice}")
 
 
+def temporary_file_error(error: OSError) -> StorageError:
+    from tempfile import gettempdir
+
+    try:
+        where = f" in {gettempdir()!r}"
+    except OSError:  # no folder at all can be written
+        where = ""
+    return StorageError(
+        f"Could not write a temporary file{where}: {error.strerror or error}. "
+        "Make room there, or set TMPDIR to another folder."
+    )
+
+
 def without_secrets(text: str) -> str:
     """Drop each URL's password, and each web address's query, which can hold a signature."""
     text = re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", text)

@@ -7,7 +7,7 @@ so it is unpacked once, into a temporary file, and its pieces travel with their 
 import io
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from tempfile import TemporaryFile, gettempdir
+from tempfile import TemporaryFile
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from imgparquet._build.source import Request
 from imgparquet._fs.compression import DAMAGE, decompressed
 from imgparquet._fs.folder import Entry, Folder
 from imgparquet._fs.ranges import RangeFile
-from imgparquet._fs.retry import storage_error
+from imgparquet._fs.retry import temporary_file_error
 from imgparquet._sources.fetching import bytes_column, number_column, numbers_in
 from imgparquet.errors import ImgParquetError, NotFoundError, SourceError
 
@@ -126,7 +126,7 @@ class InputFiles:
             self._scratch.write(block)
             self._scratch.flush()
         except OSError as error:
-            raise storage_error("unpack an input into", gettempdir(), error) from error
+            raise temporary_file_error(error) from error
 
 
 def contents(places: Sequence[Folder], part: Any) -> Contents:
