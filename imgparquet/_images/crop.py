@@ -15,13 +15,14 @@ from simplejpeg import decode_jpeg
 from imgparquet._images.formats.jpeg import choose_reduction, read_header
 from imgparquet._images.geometry import FLIPS_COLUMNS, FLIPS_ROWS, turn_upright, turned_size
 from imgparquet._images.options import DecodeOptions
-from imgparquet._images.resize import mirror, plan_quick_resize, resize
+from imgparquet._images.resize import is_small, is_tiny, mirror, plan_quick_resize, resize, resize_tiny
 from imgparquet.errors import ImageError
 
 _set_number = struct.Struct(">H").pack_into
 # libjpeg reports its first complaint, and this one comes only after the last row.
 _ROWS_LEFT_OVER: tuple[str, ...] = ("extraneous bytes before marker 0xd9",)
 _EXACT = (False, False)  # neither of the decoder's quick approximations
+_TINY_AT_ONCE = 32  # so that their floats stay in the cache
 _COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
 _LEAST_BYTES, _MAX_KEPT_BYTES = 2**22, 2**26
 
@@ -93,20 +94,32 @@ def crop_bytes(
     Every photo of every epoch comes this way, so it holds the GIL as little as it can. Python runs several
     times slower once a decoder has flushed the caches, so all crops are planned before the first is made.
     """
-    plans = []
-    for image, box, place in zip(images, boxes, out, strict=True):
+    size, plans = out.shape[1:3], []
+    tiny: dict[tuple[int, ...], list[int]] = {}
+    for index, (image, box, place) in enumerate(zip(images, boxes, out, strict=True)):
+        if isinstance(image, np.ndarray) and is_tiny(image.shape, size) and not _is_cut_out(box, size):
+            tiny.setdefault(image.shape, []).append(index)
+            continue
         decode, harmless, pixels, window, place = (
             _plan_decode(image, box, place) if isinstance(image, PlainJpeg) else (None, (), image, box, place)
         )
-        size, quickly = place.shape[:2], None
-        if not _is_cut_out(window, size):
+        quickly = None
+        # A small JPEG is left to `resize`, whose pixels builds must give.
+        is_exact = decode is not None and is_small(window[2:4], place.shape)
+        if not is_exact and not _is_cut_out(window, place.shape[:2]):
             top, left, height, width, flip = window
             quickly = plan_quick_resize(
-                pixels, (top, left), (height, width), size, False, bool(flip), _windows.pixels
+                pixels, (top, left), (height, width), place.shape[:2], False, bool(flip), _windows.pixels
             )
-        plans.append((decode, harmless, quickly, pixels, window, place))
+        plans.append((index, decode, harmless, quickly, pixels, window, place))
+    for alike in tiny.values():
+        for start in range(0, len(alike), _TINY_AT_ONCE):
+            some = alike[start : start + _TINY_AT_ONCE]
+            out[some] = resize_tiny(
+                np.array([images[n] for n in some]), np.array([boxes[n] for n in some]), size
+            )
     refused = []
-    for index, (decode, harmless, quickly, pixels, window, place) in enumerate(plans):
+    for index, decode, harmless, quickly, pixels, window, place in plans:
         try:
             if decode:
                 decode()

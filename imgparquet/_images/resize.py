@@ -5,7 +5,7 @@ Pillow gets the rest. The choice depends on the arguments alone, so it is the sa
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import libstb
@@ -18,6 +18,7 @@ _TOLERANCE = 0.1
 _MAX_SPARE_PIXELS = 16
 # libstb repeats a window's edge, where Pillow looks past it. In a small image, the edge is much of the whole.
 _SMALL_AREA = 80 * 80
+_TINY_SIDE, _WEIGHT_SUM = 40, 2**15
 _new_bytes = partial(np.empty, dtype=_BYTE)
 
 
@@ -36,7 +37,9 @@ def resize(
     flip: bool = False,
 ) -> np.ndarray:
     """Scale the `window` whose top left is `corner` to `size`. The result may be read-only, or a view."""
-    if quickly := plan_quick_resize(pixels, corner, window, size, has_alpha, flip, _new_bytes):
+    if not is_small(window, size) and (
+        quickly := plan_quick_resize(pixels, corner, window, size, has_alpha, flip, _new_bytes)
+    ):
         return quickly()
     channels = pixels.shape[2] if pixels.ndim == 3 else 1
     if pixels.ndim == 2 or (pixels.dtype == np.uint8 and channels == 3):
@@ -66,9 +69,9 @@ def plan_quick_resize(
     bands = pixels.shape[2:]
     if pixels.dtype != _BYTE or bands not in (((2,), (4,)) if has_alpha else ((), (1,), (3,))):
         return None
-    if size[0] * size[1] <= _SMALL_AREA and window[0] * window[1] <= _SMALL_AREA:
-        return None
-    rows, columns = _span(corner[0], window[0], size[0]), _span(corner[1], window[1], size[1])
+    rim = is_small(window, size)
+    rows = _span(corner[0], window[0], size[0], pixels.shape[0] * rim)
+    columns = _span(corner[1], window[1], size[1], pixels.shape[1] * rim)
     if rows is None or columns is None:
         return None
     (top, bottom, height, above), (left, right, width, beside) = rows, columns
@@ -92,6 +95,43 @@ def plan_quick_resize(
     return run
 
 
+def is_small(window: Sequence[float], size: Sequence[int]) -> bool:
+    return size[0] * size[1] <= _SMALL_AREA and window[0] * window[1] <= _SMALL_AREA
+
+
+def is_tiny(shape: tuple[int, ...], size: tuple[int, ...]) -> bool:
+    """Whether `resize_tiny` is quicker than a call of `resize` for each image."""
+    return max(*shape[:2], *size) <= _TINY_SIDE
+
+
+def resize_tiny(stack: np.ndarray, boxes: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """Scale a box of each image in a uint8 stack (N, H, W, C), as two products of matrices.
+
+    Weights are whole numbers, so float32 adds them exactly, in whatever order a machine chooses.
+    """
+    count, height, width, channels = stack.shape
+    tops, lefts, heights, widths, flips = boxes.T
+    rows = _weights(tops, heights, np.zeros_like(flips), size[0], height)
+    columns = _weights(lefts, widths, flips, size[1], width)
+    planes = stack.transpose(0, 3, 1, 2).astype(np.float32, order="C")
+    narrow = np.rint(planes.reshape(count, -1, width) @ columns.mT / _WEIGHT_SUM)
+    resized = np.rint(rows[:, None] @ narrow.reshape(count, channels, height, -1) / _WEIGHT_SUM)
+    return np.stack(list(resized.astype(np.uint8).swapaxes(0, 1)), axis=-1)
+
+
+def _weights(
+    starts: np.ndarray, lengths: np.ndarray, flips: np.ndarray, count: int, available: int
+) -> np.ndarray:
+    """Return how much each pixel along one axis adds to each of the result's, as (N, count, available)."""
+    steps, places = (lengths / count)[:, None], np.arange(count) + 0.5
+    centres = starts[:, None] + steps * np.where(flips[:, None], places[::-1], places)
+    weights = centres.astype(np.float32)[..., None] - np.arange(0.5, available, dtype=np.float32)
+    np.subtract(np.maximum(steps, 1).astype(np.float32)[..., None], np.abs(weights, out=weights), out=weights)
+    np.maximum(weights, 0, out=weights)
+    weights *= _WEIGHT_SUM / np.maximum(weights.sum(axis=2, keepdims=True), 1e-6)
+    return np.rint(weights, out=weights)
+
+
 def mirror(pixels: np.ndarray) -> np.ndarray:
     """Swap left and right. NumPy would copy a few bytes at a time, which takes longer than resizing."""
     if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((3,), (4,)):
@@ -99,20 +139,24 @@ def mirror(pixels: np.ndarray) -> np.ndarray:
     return libstb.Image(pixels.copy()).flip_horizontal().numpy()
 
 
-def _span(start: float, length: float, output_length: int) -> _Span | None:
-    """Widen a window by whole pixels of the result, until both its edges lie between pixels of the source."""
-    if not (start % 1 or length % 1):
+def _span(start: float, length: float, output_length: int, seen: int) -> _Span | None:
+    """Widen a window by whole pixels of the result, until both its edges lie between pixels of the source.
+
+    An edge inside the first `seen` pixels moves by one at least, so that the filter sees past it.
+    """
+    if not (seen or start % 1 or length % 1):
         return int(start), int(start + length), output_length, 0
     step = length / output_length
-    before, after = _spare_pixels(start, -step), _spare_pixels(start + length, step)
+    before = _spare_pixels(start, -step, 0 < start < seen)
+    after = _spare_pixels(start + length, step, start + length < seen)
     if before is None or after is None:
         return None
     first, stop = round(start - before * step), round(start + length + after * step)
     return (first, stop, before + output_length + after, before) if first < stop else None
 
 
-def _spare_pixels(edge: float, step: float) -> int | None:
-    for count in range(_MAX_SPARE_PIXELS + 1):
+def _spare_pixels(edge: float, step: float, least: int) -> int | None:
+    for count in range(least, _MAX_SPARE_PIXELS + 1):
         if abs(math.remainder(edge + count * step, 1)) <= _TOLERANCE * abs(step):
             return count
     return None

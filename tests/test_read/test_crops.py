@@ -461,3 +461,18 @@ def test_a_large_array_with_a_damaged_header_is_not_cropped(tmp_path):
         file.write_bytes(whole.replace(b"(150, 140)", damaged, 1))
         with pytest.raises(DamagedDatasetError, match="row 0"):
             next(ds.reader(batch_size=3, crop=ip.RandomCrop(8)))
+
+
+@pytest.mark.parametrize("shape", [(32, 32, 3), (28, 28), (9, 40, 4)])
+def test_tiny_images_get_the_crops_that_larger_ones_would(tmp_path, monkeypatch, shape):
+    images = np.random.default_rng(0).integers(0, 256, (70, *shape), np.uint8)
+    ds = ip.write_dataset(ip.from_arrays(image=images), tmp_path, scheduler="sync")
+
+    def crops(batch_size):
+        reader = ds.reader(batch_size=batch_size, crop=ip.RandomResizedCrop((20, 36), flip=0.5))
+        return np.concatenate([batch["image"] for batch in reader]).astype(int)
+
+    together = crops(70)
+    assert np.array_equal(together, crops(3))
+    monkeypatch.setattr("imgparquet._images.resize._TINY_SIDE", 0)
+    assert np.abs(together - crops(70)).max() <= 1
