@@ -15,7 +15,7 @@ from simplejpeg import decode_jpeg
 from imgparquet._images.formats.jpeg import choose_reduction, read_header
 from imgparquet._images.geometry import FLIPS_COLUMNS, FLIPS_ROWS, turn_upright, turned_size
 from imgparquet._images.options import DecodeOptions
-from imgparquet._images.resize import is_small, is_tiny, mirror, plan_quick_resize, resize, resize_tiny
+from imgparquet._images.resize import is_tiny, mirror, plan_quick_resize, resize, resize_tiny
 from imgparquet.errors import ImageError
 
 _set_number = struct.Struct(">H").pack_into
@@ -104,9 +104,7 @@ def crop_bytes(
             _plan_decode(image, box, place) if isinstance(image, PlainJpeg) else (None, (), image, box, place)
         )
         quickly = None
-        # A small JPEG is left to `resize`, whose pixels builds must give.
-        is_exact = decode is not None and is_small(window[2:4], place.shape)
-        if not is_exact and not _is_cut_out(window, place.shape[:2]):
+        if not _is_cut_out(window, place.shape[:2]):
             top, left, height, width, flip = window
             quickly = plan_quick_resize(
                 pixels, (top, left), (height, width), place.shape[:2], False, bool(flip), _windows.pixels

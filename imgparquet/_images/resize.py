@@ -1,11 +1,12 @@
 """Antialiased bilinear resizing of any array. Pairs are (vertical, horizontal).
 
 libstb has Pillow's filter and is several times as fast, but it takes only bytes, and windows of whole pixels.
-Pillow gets the rest. The choice depends on the arguments alone, so it is the same on every machine.
+Pillow gets the rest, and NumPy whole batches of tiny crops. The choice depends on the arguments alone, so it is
+the same on every machine.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import libstb
@@ -18,7 +19,7 @@ _TOLERANCE = 0.1
 _MAX_SPARE_PIXELS = 16
 # libstb repeats a window's edge, where Pillow looks past it. In a small image, the edge is much of the whole.
 _SMALL_AREA = 80 * 80
-_TINY_SIDE, _WEIGHT_SUM = 40, 2**15
+_TINY_SIDE, _WEIGHT_SUM = 48, 2**15
 _new_bytes = partial(np.empty, dtype=_BYTE)
 
 
@@ -37,9 +38,7 @@ def resize(
     flip: bool = False,
 ) -> np.ndarray:
     """Scale the `window` whose top left is `corner` to `size`. The result may be read-only, or a view."""
-    if not is_small(window, size) and (
-        quickly := plan_quick_resize(pixels, corner, window, size, has_alpha, flip, _new_bytes)
-    ):
+    if quickly := plan_quick_resize(pixels, corner, window, size, has_alpha, flip, _new_bytes):
         return quickly()
     channels = pixels.shape[2] if pixels.ndim == 3 else 1
     if pixels.ndim == 2 or (pixels.dtype == np.uint8 and channels == 3):
@@ -69,9 +68,9 @@ def plan_quick_resize(
     bands = pixels.shape[2:]
     if pixels.dtype != _BYTE or bands not in (((2,), (4,)) if has_alpha else ((), (1,), (3,))):
         return None
-    rim = is_small(window, size)
-    rows = _span(corner[0], window[0], size[0], pixels.shape[0] * rim)
-    columns = _span(corner[1], window[1], size[1], pixels.shape[1] * rim)
+    if size[0] * size[1] <= _SMALL_AREA and window[0] * window[1] <= _SMALL_AREA:
+        return None
+    rows, columns = _span(corner[0], window[0], size[0]), _span(corner[1], window[1], size[1])
     if rows is None or columns is None:
         return None
     (top, bottom, height, above), (left, right, width, beside) = rows, columns
@@ -93,10 +92,6 @@ def plan_quick_resize(
         return np.ndarray(result_shape, _BYTE, image.flip_horizontal() if flip else image)
 
     return run
-
-
-def is_small(window: Sequence[float], size: Sequence[int]) -> bool:
-    return size[0] * size[1] <= _SMALL_AREA and window[0] * window[1] <= _SMALL_AREA
 
 
 def is_tiny(shape: tuple[int, ...], size: tuple[int, ...]) -> bool:
@@ -139,24 +134,20 @@ def mirror(pixels: np.ndarray) -> np.ndarray:
     return libstb.Image(pixels.copy()).flip_horizontal().numpy()
 
 
-def _span(start: float, length: float, output_length: int, seen: int) -> _Span | None:
-    """Widen a window by whole pixels of the result, until both its edges lie between pixels of the source.
-
-    An edge inside the first `seen` pixels moves by one at least, so that the filter sees past it.
-    """
-    if not (seen or start % 1 or length % 1):
+def _span(start: float, length: float, output_length: int) -> _Span | None:
+    """Widen a window by whole pixels of the result, until both its edges lie between pixels of the source."""
+    if not (start % 1 or length % 1):
         return int(start), int(start + length), output_length, 0
     step = length / output_length
-    before = _spare_pixels(start, -step, 0 < start < seen)
-    after = _spare_pixels(start + length, step, start + length < seen)
+    before, after = _spare_pixels(start, -step), _spare_pixels(start + length, step)
     if before is None or after is None:
         return None
     first, stop = round(start - before * step), round(start + length + after * step)
     return (first, stop, before + output_length + after, before) if first < stop else None
 
 
-def _spare_pixels(edge: float, step: float, least: int) -> int | None:
-    for count in range(least, _MAX_SPARE_PIXELS + 1):
+def _spare_pixels(edge: float, step: float) -> int | None:
+    for count in range(_MAX_SPARE_PIXELS + 1):
         if abs(math.remainder(edge + count * step, 1)) <= _TOLERANCE * abs(step):
             return count
     return None

@@ -475,4 +475,5 @@ def test_tiny_images_get_the_crops_that_larger_ones_would(tmp_path, monkeypatch,
     together = crops(70)
     assert np.array_equal(together, crops(3))
     monkeypatch.setattr("imgparquet._images.resize._TINY_SIDE", 0)
-    assert np.abs(together - crops(70)).max() <= 1
+    difference = np.abs(together - crops(70))
+    assert difference.max() <= 2 and difference.mean() < 0.3  # each of two passes rounds
