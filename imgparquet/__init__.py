@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from imgparquet._explore.describe import describe
     from imgparquet._feature_store import FeatureStore
     from imgparquet._images.decode import decode_image
+    from imgparquet._read.concatenation import concat
     from imgparquet._read.crops import CenterCrop, RandomCrop, RandomResizedCrop
     from imgparquet._read.dataset import Dataset, open_dataset
     from imgparquet._schema.codecs import (
@@ -46,6 +47,7 @@ __all__ = [
     "Source",
     "Unischema",
     "UnischemaField",
+    "concat",
     "decode_image",
     "describe",
     "from_arrays",
@@ -73,6 +75,7 @@ _MODULE_OF = {
     "Source": "_build.source",
     "Unischema": "_schema.unischema",
     "UnischemaField": "_schema.unischema",
+    "concat": "_read.concatenation",
     "decode_image": "_images.decode",
     "describe": "_explore.describe",
     "from_arrays": "_sources.arrays",

@@ -14,8 +14,8 @@ from imgparquet._format.snapshot import Snapshot, latest_snapshot
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.names import METADATA, is_housekeeping
 from imgparquet._fs.urls import open_folder
-from imgparquet._read.dataset import Dataset
-from imgparquet._schema.codecs import ImageFileCodec
+from imgparquet._read.dataset import Dataset, name_of
+from imgparquet._schema.codecs import ImageFileCodec, MixedCodec, codecs_in
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.revision import revised
 from imgparquet._schema.unischema import Hint, Unischema, UnischemaField
@@ -236,18 +236,20 @@ def lost_originals(
     for part in (origin, *steps):
         if not isinstance(ds := getattr(part, "dataset", None), Dataset):
             continue
-        for field in (
-            field for field in ds.schema.fields.values() if isinstance(field.codec, ImageFileCodec)
-        ):
+        for field in ds.schema.fields.values():
+            if not any(isinstance(codec, ImageFileCodec) for codec in codecs_in(field.codec)):
+                continue
             copy = written.get(field.name) or _renamed(field, written, ds.schema.fields)
             is_file = copy is not None and isinstance(copy.codec, ImageFileCodec)
             if copy is None or (copy.name in declared and not appending and not is_file):
                 continue  # the user has dropped it, or has said how to store it
             loss = (
-                f"Column {field.name!r} of {ds.url!r} holds original image files, but only their decoded pixels "
+                f"Column {field.name!r} of {name_of(ds)!r} holds original image files, but only their decoded pixels "
                 f"of shape {field.shape} are written."
             )
-            if part is not origin:
+            if isinstance(field.codec, MixedCodec):
+                yield f"{loss} Its datasets store them in different ways; to keep the files, copy each by itself."
+            elif part is not origin:
                 yield f"{loss} To keep the files, start from from_dataset(ds, keep_encoded=True), and join the rest."
             elif appending and not is_file:
                 yield f"{loss} An append takes the destination's codec; to keep the files, write a new dataset."

@@ -134,7 +134,7 @@ def show(
     if len(rows) * size**2 > _MOST_SHEET_PIXELS:
         raise OptionError(f"A sheet holds up to {_MOST_SHEET_PIXELS:,} pixels. Lower --rows or --size.")
     tiles = thumbnails(ds, rows, size, column=column, masks=not no_masks)
-    title = " · ".join([ds.url, *given["where"], f"{len(rows):,} of {counted(len(ds), 'row')}"])
+    title = " · ".join([str(ds.url), *given["where"], f"{len(rows):,} of {counted(len(ds), 'row')}"])
     buffer = io.BytesIO()
     contact_sheet(tiles, size, title, font=font).save(buffer, image_format, quality=90)
     _save(output, buffer.getvalue(), given["storage_options"])

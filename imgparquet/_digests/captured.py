@@ -256,10 +256,13 @@ def _place_in_file(array: np.ndarray) -> tuple[Any, ...] | None:
 def _identity_of_dataset(ds: Any) -> tuple[Any, ...]:
     from imgparquet._read.dataset import view_of
 
-    folder, snapshot = view_of(ds).folder, view_of(ds).snapshot
+    view = view_of(ds)
     # Another tool's files are known by their sizes and footers, which a change of arrays can leave as they were.
-    entries = folder.each(folder.stat, snapshot.files.paths) if snapshot.is_foreign else []
-    return snapshot.id, view_of(ds).digest, *(entry and entry.modified for entry in entries)
+    foreign = [(source.folder, source.snapshot) for source in view.sources if source.snapshot.is_foreign]
+    entries = [
+        entry for folder, snapshot in foreign for entry in folder.each(folder.stat, snapshot.files.paths)
+    ]
+    return view.source.identity, view.digest, *(entry and entry.modified for entry in entries)
 
 
 def _may_be_unseeded(value: Any) -> bool:

@@ -12,7 +12,7 @@ from imgparquet._explore.findings import find_flaws, find_shared
 from imgparquet._explore.numbers import MOST_COLUMNS
 from imgparquet._explore.previews import sample_rows
 from imgparquet._explore.scan import Wanted, scan
-from imgparquet._read.dataset import Dataset, checked_dataset
+from imgparquet._read.dataset import Dataset, checked_dataset, name_of
 from imgparquet._schema.roles import fields_of_kind, image_fields
 from imgparquet.errors import ImgParquetWarning
 
@@ -80,7 +80,7 @@ def describe(
         if not shared["comparable"]:
             _warn(
                 f"No shared image was found, but only equal pixels match. This dataset has "
-                f"{_images_of(ds)}, and {against.url!r} has {_images_of(against)}. "
+                f"{_images_of(ds)}, and {name_of(against)!r} has {_images_of(against)}. "
                 "Build both with the same size and color."
             )
     return result

@@ -8,7 +8,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from imgparquet._explore.previews import label_names, labels_at, paths_at, present, values_at
-from imgparquet._read.dataset import Dataset
+from imgparquet._read.dataset import Dataset, name_of
 from imgparquet._schema.decoding import Column
 from imgparquet._schema.roles import channels_last, image_fields, image_shape, label_field
 from imgparquet._schema.unischema import UnischemaField
@@ -90,7 +90,7 @@ def find_shared(
     _add_names(other, groups, "other_")
     count = sum(map(len, shared.values()))
     return {
-        "against": other.url,
+        "against": name_of(other),
         "comparable": bool(count) or _are_stored_alike(ds, other),
         "count": count,
         "groups": groups,

@@ -16,7 +16,7 @@ from markupsafe import Markup
 
 from imgparquet._explore.findings import FINDING_TITLES, members
 from imgparquet._explore.previews import Thumbnail, legend_of, present, sample_rows, thumbnails, values_at
-from imgparquet._read.dataset import Dataset
+from imgparquet._read.dataset import Dataset, name_of
 from imgparquet._schema.dtypes import dtype_name
 from imgparquet._schema.roles import class_name, class_names, image_fields, label_field
 from imgparquet._schema.unischema import UnischemaField
@@ -57,7 +57,7 @@ def dataset_html(ds: Dataset) -> str:
         tiles, problem = thumbnails(ds, range(min(len(ds), _NOTEBOOK_ROWS)), _NOTEBOOK_SIDE), None
     except ImgParquetError as error:  # looking at a variable should not raise
         tiles, problem = [], str(error)
-    return _render("notebook.html", ds=ds, rows=len(ds), tiles=tiles, problem=problem)
+    return _render("notebook.html", ds=ds, url=name_of(ds), rows=len(ds), tiles=tiles, problem=problem)
 
 
 def report_html(ds: Dataset, statistics: dict[str, Any], *, filters: Iterable[str], seed: int) -> str:
@@ -69,7 +69,8 @@ def report_html(ds: Dataset, statistics: dict[str, Any], *, filters: Iterable[st
     return _render(
         "report.html",
         ds=ds,
-        name=ds.url.rstrip("/").rpartition("/")[2],
+        url=name_of(ds),
+        name=name_of(ds).rstrip("/").rpartition("/")[2],
         date=datetime.now(UTC).date().isoformat(),
         version=version("imgparquet"),
         filters=filters,

@@ -69,7 +69,7 @@ def scan(wanted: Wanted, runner: Runner) -> Gathered:
         whole.features |= part.features
         comoments[index] = part.comoments
 
-    runner.check_visible([view_of(wanted.ds).folder])
+    runner.check_visible([source.folder for source in view_of(wanted.ds).sources])
     # The work is in NumPy, Pillow and the decoders, which let threads run side by side.
     runner.run(_describe_rows, wanted, tasks, merge, prefer_threads=True)
     whole.comoments = sum((comoments[index] for index in tasks), whole.comoments)

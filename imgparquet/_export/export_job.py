@@ -13,7 +13,7 @@ from imgparquet._fs.folder import Folder
 from imgparquet._images.encode import encode_image
 from imgparquet._interop.image_codecs import HuggingFaceImageCodec
 from imgparquet._read.dataset import Dataset, view_of
-from imgparquet._schema.codecs import ImageFileCodec
+from imgparquet._schema.codecs import Codec, ImageFileCodec, MixedCodec, codecs_in
 from imgparquet._schema.decoding import Column
 from imgparquet._schema.roles import (
     channels_last,
@@ -107,7 +107,12 @@ class ExportJob:
                 count = min(_PORTION_BYTES * count // (size + 1) + 1, 2 * count, _MOST_PORTION_ROWS)
 
     def keeps_files(self, name: str) -> bool:
-        codec = self.ds.schema.fields[name].codec
+        field = self.ds.schema.fields[name]
+        if isinstance(field.codec, MixedCodec) and field.classes is not None:
+            return False  # its members' files hold their own class numbers
+        return all(map(self._keeps_files_of, codecs_in(field.codec)))
+
+    def _keeps_files_of(self, codec: Codec) -> bool:
         if isinstance(codec, ImageFileCodec):
             # A mask or an affine matrix describes the resized image, and not the original.
             return codec.size is None or (

@@ -175,18 +175,17 @@ class FeatureStore:
     def _sources(self, source: Source) -> builtins.list[dict[str, Any]]:
         """Return the datasets that a source reads or joins."""
         origin, steps = parts_of(source)
+        datasets = (getattr(part, "dataset", None) for part in (origin, *steps))
         sources = []
-        for ds in (getattr(part, "dataset", None) for part in (origin, *steps)):
-            if not isinstance(ds, Dataset):
-                continue
-            url = view_of(ds).folder.url_of()
+        for stored in (one for ds in datasets if isinstance(ds, Dataset) for one in view_of(ds).sources):
+            url = stored.folder.url_of()
             found: dict[str, Any] = {"kind": "dataset", "url": url}
             url = url.replace(os.sep, "/")  # as entries spell their folders
             if owner := self._catalog.owner_of(url):
                 found = {"kind": owner.kind, "name": owner.name, "version": owner.version}
                 if split := url.partition(f"{owner.folder}/{SPLIT_COLUMN}=")[2]:
                     found["split"] = split
-            found["snapshot"] = ds.snapshot
+            found["snapshot"] = stored.snapshot.number
             if found not in sources:
                 sources.append(found)
         return sources

@@ -1,6 +1,7 @@
 """Applying a crop to a view: which column it cuts, and how a batch of that column is made."""
 
 import reprlib
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ from imgparquet._read.annotations import Annotations
 from imgparquet._read.crops import Crop, choose_boxes
 from imgparquet._read.io.cells import Allocate, Cells, is_stackable
 from imgparquet._read.io.columns import Batch, Loaded, Places
+from imgparquet._read.io.members import Mixed, scattered
 from imgparquet._read.order.hashing import Visits
 from imgparquet._read.views import View
-from imgparquet._schema.codecs import CompressedImageCodec, ImageFileCodec, options_of
+from imgparquet._schema.codecs import CompressedImageCodec, ImageFileCodec, MixedCodec, options_of
 from imgparquet._schema.decoding import Column
 from imgparquet._schema.roles import (
     channels_come_first,
@@ -132,6 +134,9 @@ def jpeg_options(field: UnischemaField) -> DecodeOptions | None:
     """Return how the field decodes JPEG cells, or None if it holds none that are worth a quicker way."""
     if not _is_bytes(field):
         return None
+    if isinstance(field.codec, MixedCodec):
+        own = (jpeg_options(replace(field, codec=codec)) for codec in field.codec.codecs)
+        return next((options for options in own if options and options.size is None), None)
     if isinstance(field.codec, ImageFileCodec):
         return options_of(field.codec)
     is_jpeg = isinstance(field.codec, CompressedImageCodec) and field.codec.image_codec == "jpeg"
@@ -153,12 +158,8 @@ def uncropped(
     """
     images: list[Uncropped] = [None] * len(indices)
     cells = loaded.columns[field.name]
-    if options and isinstance(cells, Cells):
-        height, width, channels = image_shape(field)
-        for index, cell in enumerate(cells.stored(indices)):
-            jpeg = plain_jpeg(cell, options, channels or 1) if cell else None
-            if jpeg and (options.size or jpeg.size == (height or jpeg.size[0], width or jpeg.size[1])):
-                images[index] = jpeg
+    if options:
+        images = _plain_jpegs(cells, indices, field, options)
     elif isinstance(cells, Cells):
         images = [None if one is None else channels_last(field, one) for one in cells.in_place(indices)]
     if others := [index for index, image in enumerate(images) if image is None]:
@@ -166,6 +167,27 @@ def uncropped(
         for index, pixels in zip(others, decoded, strict=True):
             images[index] = None if pixels is None else channels_last(field, pixels)
     return images
+
+
+def _plain_jpegs(cells: Any, indices: np.ndarray, field: UnischemaField, options: DecodeOptions) -> list[Any]:
+    """Return each cell that is a plain JPEG of the field's size, and None for any other."""
+    jpegs: list[PlainJpeg | None] = [None] * len(indices)
+    if isinstance(cells, Mixed):
+        parts = []
+        for part, places, own_indices in cells.by_part(indices):
+            own = jpeg_options(part.field)
+            if own and own.size == options.size:
+                parts.append((places, _plain_jpegs(part.cells, own_indices, part.field, own)))
+            else:
+                parts.append((places, [None] * len(places)))
+        return scattered(parts)
+    if isinstance(cells, Cells):
+        height, width, channels = image_shape(field)
+        for index, cell in enumerate(cells.stored(indices)):
+            jpeg = plain_jpeg(cell, options, channels or 1) if cell else None
+            if jpeg and (options.size or jpeg.size == (height or jpeg.size[0], width or jpeg.size[1])):
+                jpegs[index] = jpeg
+    return jpegs
 
 
 def sizes_of(loaded: Loaded, indices: np.ndarray, images: list[Uncropped]) -> np.ndarray:

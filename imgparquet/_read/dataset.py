@@ -50,17 +50,20 @@ class Dataset:
         return list(field.classes or ()) if field else None
 
     @property
-    def url(self) -> str:
-        return self._view.folder.url_of()
+    def url(self) -> str | None:
+        """Where it lies. A concatenation has None."""
+        return self._view.name if isinstance(self._view.source, RowGroups) else None
 
     @property
-    def snapshot(self) -> int:
-        """The snapshot's number, which `open_dataset` takes. Another tool's dataset has 0."""
-        return self._view.snapshot.number
+    def snapshot(self) -> int | None:
+        """The number that `open_dataset` takes. Another tool's dataset has 0, and a concatenation None."""
+        return self._view.snapshot.number if isinstance(self._view.source, RowGroups) else None
 
     def rejected(self) -> list[dict[str, str]]:
         """Return the inputs that builds could not use, as dicts with `path` and `reason`."""
-        return read_rejections(self._view.folder, self._view.snapshot)
+        return [
+            one for source in self._view.sources for one in read_rejections(source.folder, source.snapshot)
+        ]
 
     def __len__(self) -> int:
         return len(self._view.rows)
@@ -86,7 +89,7 @@ class Dataset:
         part = "" if len(self) == total else f" of {total:,}"
         snapshot = f", snapshot {self.snapshot}" if self.snapshot else ""
         fields = repr(self.schema).partition("\n")[2]
-        return f"Dataset {printable(self.url)}{snapshot}: {rows}{part}\n{fields}"
+        return f"Dataset {printable(self._view.name)}{snapshot}: {rows}{part}\n{fields}"
 
     def _repr_html_(self) -> str:
         return _read.dataset_html(self)
@@ -208,6 +211,11 @@ def dataset_of(folder: Folder, snapshot: Snapshot) -> Dataset:
 
 def view_of(ds: Dataset) -> View:
     return ds._view
+
+
+def name_of(ds: Dataset) -> str:
+    """Return its URL, or for a concatenation what stands for one in messages."""
+    return ds._view.name
 
 
 def plan_of(ds: Dataset, /, **options: Any) -> Plan:

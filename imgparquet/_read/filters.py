@@ -14,6 +14,7 @@ import numpy as np
 from imgparquet._read.io.columns import Scalars
 from imgparquet._read.io.layout import Layout
 from imgparquet._read.io.loader import RowLoader
+from imgparquet._read.io.members import MembersLoader
 from imgparquet._read.order.tape import bounds_of
 from imgparquet._read.views import View
 from imgparquet._schema.codecs import ScalarCodec
@@ -80,11 +81,11 @@ def filtered(view: View, filters: Any) -> View:
     alternatives = _parse(view, filters)
     masks: dict[int, np.ndarray | None] = {}
     names = {condition.field.name: None for conditions in alternatives for condition in conditions}
-    with RowLoader(view.source, list(names)) as loader:
+    with view.loader(list(names)) as loader:
         for groups in view.rows.scans(view.groups):
             open_questions = {}
             for group in groups:
-                left = _after_partition(alternatives, view.source.locate(group)[0].partition)
+                left = _after_partition(alternatives, view.source.partition_of(group))
                 if not all(left):
                     masks[group] = None
                 elif left:
@@ -108,11 +109,13 @@ def _after_partition(alternatives: list[list[_Condition]], values: dict[str, Any
 
 
 def _after_statistics(
-    view: View, loader: RowLoader, questions: dict[int, list[list[_Condition]]]
+    view: View, loader: RowLoader | MembersLoader, questions: dict[int, list[list[_Condition]]]
 ) -> list[int]:
+    if isinstance(loader, MembersLoader):  # members' statistics are of their own class numbers
+        return list(questions)
     layouts, unsure = loader.layouts(list(questions)), []
     for group, alternatives in questions.items():
-        file, number = view.source.locate(group)
+        file, number = view.only_source.locate(group)
         layout = layouts[file.path]
         if not all(any(c.rules_out(layout, number) for c in conditions) for conditions in alternatives):
             unsure.append(group)
@@ -120,7 +123,7 @@ def _after_statistics(
 
 
 def _evaluate(
-    view: View, loader: RowLoader, alternatives: list[list[_Condition]], groups: list[int]
+    view: View, loader: RowLoader | MembersLoader, alternatives: list[list[_Condition]], groups: list[int]
 ) -> dict[int, np.ndarray]:
     columns: dict[str, Any] = loader.load(np.concatenate([view.rows.rows_in(g) for g in groups])).columns
     matches = np.any(

@@ -10,7 +10,7 @@ import numpy as np
 
 from imgparquet._check import flag, function, megabytes, one_of, whole_number
 from imgparquet._read.io.columns import Batch, Loaded, Places
-from imgparquet._read.io.row_groups import RowGroups
+from imgparquet._read.io.members import Concatenation
 from imgparquet._read.order import Order
 from imgparquet._read.order.hashing import Visits
 from imgparquet._read.order.schedule import Progress, Schedule
@@ -54,11 +54,6 @@ class Plan:
     def order(self) -> Order:
         return TapeOrder(self.view.rows, self.shuffle, self.schedule)
 
-    @property
-    def sources(self) -> list[RowGroups]:
-        """What the order draws its rows from."""
-        return [self.view.source]
-
     def for_rank(self, rank: Any = 0, world_size: Any = 1) -> "Plan":
         rank, world_size = whole_number("rank", rank, 0), whole_number("world_size", world_size, 1)
         if rank >= world_size:
@@ -99,8 +94,8 @@ class Plan:
         progress = self.schedule.after(steps)
         return {
             "version": _STATE_VERSION,
-            "snapshot": self.view.snapshot.number,
-            "snapshot_id": self.view.snapshot.id,
+            "snapshot": _snapshot_number(self.view),
+            "snapshot_id": self.view.source.identity,
             "view": self.view.digest,
             "shuffle": self.shuffle.enabled,
             "seed": self.shuffle.seed,
@@ -199,8 +194,13 @@ def _parse_state(view: View, state: Any) -> tuple[Shuffle, Progress]:
             f"state is not a reader's state: {cause}. Pass what state_dict() returned."
         ) from None
 
-    url = view.folder.url_of()
-    if snapshot_id != view.snapshot.id:
+    url = view.name
+    if snapshot_id != view.source.identity:
+        if isinstance(view.source, Concatenation):
+            raise OptionError(
+                f"The state was saved on other datasets or snapshots than those of {url}. "
+                "Give concat the same ones, in the same order and with the same keys, or start without a state."
+            )
         is_earlier = 0 < number < view.snapshot.number
         advice = (
             f"Finish on open_dataset(url, snapshot={number})" if is_earlier else "Open what it was saved on"
@@ -215,6 +215,10 @@ def _parse_state(view: View, state: Any) -> tuple[Shuffle, Progress]:
             "Apply the same select, where, subset and split, or start without a state."
         )
     return shuffle, progress
+
+
+def _snapshot_number(view: View) -> int:
+    return 0 if isinstance(view.source, Concatenation) else view.snapshot.number
 
 
 def _uneven_ranks(given: Any, is_shuffled: bool) -> str:

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from imgparquet._read.io.cells import Allocate, recycled
-from imgparquet._read.io.columns import Batch, Loaded, Places, anywhere, end_to_end, rows_of
-from imgparquet._read.io.loader import KeepingLoader, RowLoader
+from imgparquet._read.io.columns import Batch, Loaded, Places, anywhere, rows_of
+from imgparquet._read.io.loader import KeepingLoader
+from imgparquet._read.io.members import Concatenation
 from imgparquet._read.order import Window
 from imgparquet._read.order.hashing import Visits
 from imgparquet._read.plan import Plan
@@ -83,7 +84,7 @@ class Reader:
 
     def __repr__(self) -> str:
         left = "endless" if self._steps is None else f"{len(self):,} left"
-        return f"<Reader of {self._plan.view.folder.url_of()!r}: {self._delivered:,} delivered, {left}>"
+        return f"<Reader of {self._plan.view.name!r}: {self._delivered:,} delivered, {left}>"
 
     def state_dict(self) -> dict[str, Any]:
         """Return JSON from which `reader(state=...)` continues after what has been delivered."""
@@ -157,7 +158,7 @@ class _Assembly:
 class _LoadedWindow(NamedTuple):
     loaded: Loaded
     delivery: np.ndarray
-    repeats: np.ndarray
+    repeats: np.ndarray  # of each delivered row, if anything is augmented
     warning: str | None
 
 
@@ -176,12 +177,13 @@ class _Stream:
     def __init__(self, plan: Plan, allocate: Allocate | None) -> None:
         self._plan, self._allocate = plan, allocate
         self._piece_rows, self._ahead = _piece_rows_and_ahead(plan)
-        make_loader = KeepingLoader if plan.keeps_mappings else partial(RowLoader, verify=plan.verify)
-        self._loaders = [
-            make_loader(source, plan.view.columns, threads=plan.threads) for source in plan.sources
-        ]
+        loader = partial(plan.view.loader, plan.view.columns, threads=plan.threads)
+        self._loader = loader(KeepingLoader) if plan.keeps_mappings else loader(verify=plan.verify)
         self._loading, self._decoding = Pool(min(plan.threads, 1)), Pool(plan.threads)
-        self.pools = [self._decoding, self._loading, *(pool for one in self._loaders for pool in one.pools)]
+
+    @property
+    def pools(self) -> list[Pool]:
+        return [self._decoding, self._loading, *self._loader.pools]
 
     def steps(self, first: int, stride: int) -> Iterator[Any]:
         plan, made = self._plan, []
@@ -208,18 +210,21 @@ class _Stream:
             del piece, finished
 
     def _load(self, window: Window, judges_shuffle: bool) -> _LoadedWindow:
-        plan, (draws, delivery), warning = self._plan, window.draw(), None
-        loaded = Loaded.joined([self._loaders[draw.source].load(draw.rows) for draw in draws])
+        plan, (rows, delivery, repeats), warning = self._plan, window.draw(), None
+        if isinstance(plan.view.source, Concatenation):
+            rows, delivery = plan.view.source.by_member(rows, delivery)
+        loaded = self._loader.load(rows)
         if judges_shuffle and window.is_partial_shuffle:
             from imgparquet._read.shuffle_warning import mixing_warning
 
             warning = mixing_warning(plan.view, loaded, plan.batch_size, plan.schedule.world_size)
-        return _LoadedWindow(loaded, delivery, end_to_end([draw.repeats for draw in draws]), warning)
+        is_augmented = plan.take_cropped or plan.transform
+        return _LoadedWindow(loaded, delivery, repeats() if is_augmented else delivery[:0], warning)
 
     def _pieces(self, loads: Iterator[tuple[Window, PendingCall[_LoadedWindow]]]) -> Iterator[_BatchPiece]:
         """Cut windows into pieces. Taking the next of `loads` starts to load it."""
         plan, most = self._plan, self._piece_rows
-        is_local = all(source.is_local for source in plan.sources)
+        is_local = plan.view.source.is_local
         current = next(loads, None)
         while current:
             (window, loading), upcoming = current, None
@@ -246,7 +251,7 @@ class _Stream:
         indices = delivery[start:stop]
         places = assembly.places(first) if plan.batch_size and not plan.transform else anywhere
         if plan.take_cropped or plan.transform:
-            visits = Visits(plan.shuffle.seed, epoch, loaded.ids[indices], repeats[indices])
+            visits = Visits(plan.shuffle.seed, epoch, loaded.ids[indices], repeats[start:stop])
         made: Any = (
             plan.take_cropped(loaded, indices, visits, places)
             if plan.take_cropped

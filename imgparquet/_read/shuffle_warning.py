@@ -3,7 +3,6 @@
 import numpy as np
 
 from imgparquet._read.io.columns import Loaded, Scalars, equal_neighbours
-from imgparquet._read.io.loader import RowLoader
 from imgparquet._read.views import View
 from imgparquet._schema.dtypes import kind_of
 
@@ -32,7 +31,7 @@ def mixing_warning(view: View, loaded: Loaded, batch_size: int | None, world_siz
         world_size > 1
     )
     return (
-        f"Batches of {view.folder.url_of()!r} will be poorly mixed: its rows are stored grouped by "
+        f"Batches of {view.name!r} will be poorly mixed: its rows are stored grouped by "
         f"{field.name!r}, and a shuffle window holds few of the groups. Build it from shuffled rows without "
         f"partition_by={field.name!r}, or with a smaller row_group_mb, or raise the reader's window_mb.{ranks}"
     )
@@ -40,7 +39,7 @@ def mixing_warning(view: View, loaded: Loaded, batch_size: int | None, world_siz
 
 def _sample(view: View, name: str) -> np.ndarray:
     """Return a few labels from all over the view, which may have just one class on purpose."""
-    with RowLoader(view.source, [name]) as loader:
+    with view.loader([name]) as loader:
         rows = view.rows.at_sorted(np.linspace(0, len(view.rows) - 1, _SAMPLED_ROWS, dtype=np.int64))
         return np.asarray(loader.load(rows).take(np.arange(len(rows)))[name])
 

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from imgparquet._check import whole_number
 from imgparquet._read.io.columns import Scalars
-from imgparquet._read.io.loader import RowLoader
+from imgparquet._read.io.members import Concatenation
 from imgparquet._read.order.hashing import Use, hashed, key_of
 from imgparquet._read.order.tape import bounds_of
 from imgparquet._read.views import View
@@ -24,14 +24,17 @@ _NULL_KEY = 2**63
 
 def split_view(view: View, fractions: Any, by: Any, seed: Any) -> dict[str, View]:
     edges = _edges(fractions)
-    key = key_of(Use.SPLIT, whole_number("seed", seed), view.splits)
+    seed = whole_number("seed", seed)
     columns = [] if by is None else [view.scalar_field(by, "split(by=...)").name]
     masks: dict[str, dict[int, np.ndarray]] = {name: {} for name in fractions}
-    with RowLoader(view.source, columns) as loader:
+    with view.loader(columns) as loader:
         for groups in view.rows.scans(view.groups):
             rows = np.concatenate([view.rows.rows_in(group) for group in groups])
-            keys = view.snapshot.row_ids(rows) if by is None else _as_integers(loader.load(rows).columns[by])
-            parts = edges.searchsorted((hashed(key, keys) >> 11) / 2**53, side="right")
+            if by is None:
+                hashes = _hashed_ids(view, seed, rows)
+            else:
+                hashes = hashed(_common_key(view, seed), _as_integers(loader.load(rows).columns[by]))
+            parts = edges.searchsorted((hashes >> 11) / 2**53, side="right")
             for group, own in zip(
                 groups, np.split(parts, bounds_of(view.rows.counts[groups])[1:-1]), strict=True
             ):
@@ -40,6 +43,22 @@ def split_view(view: View, fractions: Any, by: Any, seed: Any) -> dict[str, View
     return {
         name: replace(view, rows=view.rows.keeping(masks[name]), splits=view.splits + 1) for name in masks
     }
+
+
+def _hashed_ids(view: View, seed: int, rows: np.ndarray) -> np.ndarray:
+    """Hash each row as its own dataset or view would, so that a concatenation moves none to another part."""
+    runs = view.source.runs(rows) if isinstance(view.source, Concatenation) else [(0, rows)]
+    members = ((view.members[number], own) for number, own in runs)
+    return np.concatenate(
+        [
+            hashed(key_of(Use.SPLIT, seed, view.splits + member.splits), member.source.row_ids(own))
+            for member, own in members
+        ]
+    )
+
+
+def _common_key(view: View, seed: int) -> int:
+    return key_of(Use.SPLIT, seed, view.splits + max(member.splits for member in view.members))
 
 
 def _edges(fractions: Any) -> np.ndarray:

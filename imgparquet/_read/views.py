@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +13,8 @@ from xxhash import xxh3_64
 from imgparquet._format.snapshot import Snapshot
 from imgparquet._fs.folder import Folder
 from imgparquet._read.io.columns import Loaded, Scalars, equal_neighbours
-from imgparquet._read.io.loader import KeepingLoader
+from imgparquet._read.io.loader import KeepingLoader, RowLoader
+from imgparquet._read.io.members import Concatenation, Member, MembersLoader
 from imgparquet._read.io.row_groups import RowGroups
 from imgparquet._read.order.tape import bounds_of
 from imgparquet._schema.roles import classes_field
@@ -23,6 +24,7 @@ from imgparquet.errors import ColumnError, OptionError, RowIndexError
 
 _SCAN_ROWS = 2**20
 _SCAN_GROUPS = 256
+_NAMED_MEMBERS = 3
 
 # For each row group that keeps any row: `np.packbits` of a mask over `rows_in(group)`, or None for all.
 Masks = Mapping[int, np.ndarray | None]
@@ -37,6 +39,17 @@ class ViewRows:
         self.counts = counts  # per row group
         self.firsts = bounds_of(counts)
         self._bounds, self._bitmaps = bounds, bitmaps
+
+    @staticmethod
+    def end_to_end(parts: Sequence["ViewRows"], bounds: np.ndarray) -> "ViewRows":
+        """Join the rows of several sources, whose row groups together have these bounds."""
+        firsts = bounds_of(np.array([len(part.counts) for part in parts]))[:-1].tolist()
+        placed = list(zip(firsts, parts, strict=True))
+        if any(isinstance(part, ListedRows) for part in parts):
+            rows = [part.at(np.arange(len(part))) + bounds[first] for first, part in placed]
+            return ListedRows(bounds, np.concatenate(rows))
+        bitmaps = {first + group: bits for first, part in placed for group, bits in part._bitmaps.items()}
+        return ViewRows(bounds, np.concatenate([part.counts for part in parts]), bitmaps)
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
@@ -148,7 +161,7 @@ class ListedRows(ViewRows):
 
 @dataclass(frozen=True)
 class View:
-    source: RowGroups
+    source: RowGroups | Concatenation
     columns: tuple[str, ...]
     rows: ViewRows
     splits: int = 0  # how many led here; each hashes differently, or a split of a split would be lopsided
@@ -158,8 +171,36 @@ class View:
         return cls(source, tuple(source.schema.fields), ViewRows(source.bounds, source.counts, {}))
 
     @property
+    def members(self) -> Sequence[Member]:
+        return self.source.members if isinstance(self.source, Concatenation) else [Member(self.source)]
+
+    @property
+    def sources(self) -> list[RowGroups]:
+        """The snapshots that it reads, each once."""
+        sources = (member.source for member in self.members)
+        return list({(source.folder.url, source.identity): source for source in sources}.values())
+
+    @property
+    def only_source(self) -> RowGroups:
+        if isinstance(self.source, Concatenation):
+            raise OptionError(
+                f"{self.name} is read-only, and has no folder or snapshot of its own. "
+                "Use the datasets that it was made of, or store it with write_dataset(from_dataset(ds), url)."
+            )
+        return self.source
+
+    @property
+    def name(self) -> str:
+        """Its URL, or what stands for one in messages."""
+        if isinstance(self.source, RowGroups):
+            return self.folder.url_of()
+        urls = [member.source.folder.url_of() for member in self.members[:_NAMED_MEMBERS]]
+        more = len(self.members) - len(urls)
+        return f"concat({', '.join(urls)}{f' and {more:,} more' if more else ''})"
+
+    @property
     def folder(self) -> Folder:
-        return self.source.folder
+        return self.only_source.folder
 
     @property
     def row_bytes(self) -> int:
@@ -167,7 +208,7 @@ class View:
 
     @property
     def snapshot(self) -> Snapshot:
-        return self.source.snapshot
+        return self.only_source.snapshot
 
     @property
     def fields(self) -> list[UnischemaField]:
@@ -209,13 +250,20 @@ class View:
         """Return the positions in each row group; of a reordered subset, ranges of those sizes."""
         return [range(start, stop) for start, stop in pairwise(self.rows.firsts.tolist()) if start < stop]
 
+    def loader(
+        self, columns: Sequence[str], kind: type[RowLoader] = RowLoader, **options: Any
+    ) -> RowLoader | MembersLoader:
+        if isinstance(self.source, Concatenation):
+            return MembersLoader(self.source, columns, partial(kind, **options))
+        return kind(self.source, columns, **options)
+
     def load(self, columns: Sequence[str], positions: np.ndarray) -> tuple[Loaded, np.ndarray]:
         """Fetch the rows at any positions. Also return the index of each among those loaded."""
         rows = self.rows.at(positions)
         distinct, indices = (
             (rows, np.zeros(1, int)) if len(rows) == 1 else np.unique(rows, return_inverse=True)
         )
-        with KeepingLoader(self.source, columns, keeps_decompressed=True) as loader:
+        with self.loader(columns, KeepingLoader, keeps_decompressed=True) as loader:
             return loader.load(distinct), indices
 
     def stored_cells(self, column: str, rows: Any) -> list[Any]:

@@ -158,6 +158,19 @@ class RevisedImageFileCodec(ImageFileCodec):
         return {*super()._features(), "revised-image-file"}
 
 
+@dataclass(frozen=True)
+class MixedCodec(Codec):
+    """Stands for the codecs of a concatenation's members, each of which decodes its own cells."""
+
+    codecs: tuple[Codec, ...]
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            _holds_files=all(codec._holds_files for codec in self.codecs),
+            _holds_lists=any(codec._holds_lists for codec in self.codecs),
+        )
+
+
 _BY_NAME: dict[str, type[Codec]] = {
     "scalar": ScalarCodec,
     "ndarray": NdarrayCodec,
@@ -173,7 +186,13 @@ def codec_to_dict(codec: Codec) -> dict[str, Any]:
     # Codecs of other tools' layouts are only ever read, and show their class name.
     name = next((name for name, kind in _BY_NAME.items() if type(codec) is kind), type(codec).__name__)
     options = {option.name: getattr(codec, option.name) for option in fields(codec) if option.compare}
+    if isinstance(codec, MixedCodec):
+        options["codecs"] = list(map(codec_to_dict, codec.codecs))
     return {"name": name, **options}
+
+
+def codecs_in(codec: Codec) -> tuple[Codec, ...]:
+    return codec.codecs if isinstance(codec, MixedCodec) else (codec,)
 
 
 def codec_from_dict(stored: Mapping[str, Any]) -> Codec:

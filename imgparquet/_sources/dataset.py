@@ -83,7 +83,7 @@ class DatasetOrigin(Origin):
             if keeps
             else partial(_read, ds, batch_size),
             fingerprint={
-                "inputs": digest(view_of(ds).snapshot.id, view_of(ds).digest),
+                "inputs": digest(view_of(ds).source.identity, view_of(ds).digest),
                 **({"keep_encoded": "True"} if keeps else {}),
             },
             sizes=[len(cut) for cut in cuts],
@@ -94,7 +94,7 @@ class DatasetOrigin(Origin):
                 "To keep them, make a row of each with flat_map()."
                 for name in ragged
             ],
-            needs=[view_of(ds).folder],
+            needs=[source.folder for source in view_of(ds).sources],
             in_memory=suits_threads(request, seconds),
         )
 
@@ -106,8 +106,8 @@ def _ragged_columns(ds: Dataset) -> list[str]:
 
 
 def _stored_row_bytes(ds: Dataset) -> int:
-    snapshot = view_of(ds).snapshot
-    return snapshot.files.bytes // max(1, snapshot.rows)
+    snapshots = [source.snapshot for source in view_of(ds).sources]
+    return sum(one.files.bytes for one in snapshots) // max(1, sum(one.rows for one in snapshots))
 
 
 def _mean_bytes(column: Any) -> int:

@@ -231,6 +231,8 @@ def _is_number(kind: pa.DataType) -> bool:
 
 
 def _from_dataset(dataset: Any) -> Table:
+    from imgparquet._read.dataset import name_of
+
     columns, hints = {}, {}
     for name, field in dataset.schema.fields.items():
         view = dataset.select([name])
@@ -238,7 +240,7 @@ def _from_dataset(dataset: Any) -> Table:
         # Other codecs would lose detail on being applied again, or can only be read.
         is_exact = field.codec in (CompressedNdarrayCodec(), CompressedImageCodec("png"))
         hints[name] = Hint(classes=field.classes, field=field if is_exact else replace(field, codec=None))
-    return Table(f"the dataset {dataset.url!r}", columns, hints=hints)
+    return Table(f"the dataset {name_of(dataset)!r}", columns, hints=hints)
 
 
 def _table(name: str, titles: list[str], columns: list[Any]) -> Table:

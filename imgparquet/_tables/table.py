@@ -40,7 +40,11 @@ class StoredColumn:
 
     def __repr__(self) -> str:
         # This is what a resume compares.
-        return f"{self.name} of {self.dataset.url}, snapshot {self.dataset.snapshot}, rows {self.rows}"
+        from imgparquet._read.dataset import view_of
+
+        view = view_of(self.dataset)
+        snapshot = view.source.identity if self.dataset.snapshot is None else self.dataset.snapshot
+        return f"{self.name} of {view.name}, snapshot {snapshot}, rows {self.rows}"
 
 
 @dataclass(frozen=True)

@@ -132,10 +132,11 @@ class DeviceCrop:
             if not orientations[index]:
                 images[index] = send(cell)
             elif index not in images:
+                source, row = self._source.home_of(int(notes[index, _ROW]))
                 try:
-                    pixels = decode_cell(self.image, cell.numpy().data)
+                    pixels = decode_cell(source.schema.fields[self.image.name], cell.numpy().data)
                 except DamagedDatasetError as error:
-                    raise self._source.damaged_row(int(notes[index, _ROW]), error) from error
+                    raise source.damaged_row(row, error) from error
                 images[index] = send(torch.from_numpy(channels_last(self.image, pixels)))
         return [images[index] for index in range(len(cells))]
 

@@ -18,7 +18,7 @@ _loaders_made: Counter[str] = Counter()
 
 def name_for_ranks(plan: Plan) -> str:
     """Return a name that the same loader has on every rank."""
-    name = f"{plan.view.snapshot.id}/{plan.view.digest}/{plan.shuffle.seed}"
+    name = f"{plan.view.source.identity}/{plan.view.digest}/{plan.shuffle.seed}"
     _loaders_made[name] += 1
     # torchrun's store outlives the processes that it restarts.
     return f"imgparquet/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{name}/{_loaders_made[name]}"

@@ -12,7 +12,7 @@ from support.numbered_datasets import assert_whole, ids_of, write_numbered, writ
 
 import imgparquet as ip
 from imgparquet import errors
-from imgparquet._read.dataset import plan_of, view_of
+from imgparquet._read.dataset import plan_of
 from imgparquet._read.order import Draw, Window
 from imgparquet._read.plan import Plan
 from imgparquet._read.reader import stream
@@ -291,19 +291,19 @@ def test_every_row_is_as_likely_in_every_place(tmp_path):
 def test_a_stream_carries_out_any_order_over_several_sources(tmp_path):
     first, second = write_numbered(tmp_path / "a", 6), write_numbered(tmp_path / "b", 6, start=100)
 
-    def window(edges, delivery, *draws):
-        draws = [Draw(source, np.array(rows), np.array(repeats)) for source, rows, repeats in draws]
-        return Window(0, len(delivery), iter(edges), lambda: (draws, np.array(delivery)), False)
+    def window(edges, rows, delivery, repeats):
+        draw = Draw(np.array(rows), np.array(delivery), lambda: np.array(repeats))
+        return Window(0, len(delivery), iter(edges), lambda: draw, False)
 
     class Mixed(Plan):
         order = property(lambda self: self)
-        sources = property(lambda _: [view_of(first).source, view_of(second).source])
 
         def windows(self, first, stride):
-            yield window([0, 1, 5], [2, 0, 3, 1], (0, [4, 1], [0, 0]), (1, [5, 0], [0, 0]))
-            yield window([-3, 1, 3], [1, 2, 0], (1, [2], [0]), (0, [4, 3], [1, 0]))
+            yield window([0, 1, 5], [4, 1, 11, 6], [2, 0, 3, 1], [0, 0, 0, 0])
+            yield window([-3, 1, 3], [8, 4, 3], [1, 2, 0], [1, 0, 0])
 
-    batches = list(stream(Mixed(**vars(plan_of(first, batch_size=4)))))
+    both = ip.concat([first, second])
+    batches = list(stream(Mixed(**vars(plan_of(both, batch_size=4)))))
     assert [batch["id"].tolist() for batch in batches] == [[105], [4, 100, 1, 4], [3, 102]]
     for batch in batches:
         assert_whole(batch)
@@ -311,5 +311,5 @@ def test_a_stream_carries_out_any_order_over_several_sources(tmp_path):
     def drawing(row, rng):
         return {"drawn": rng.random()}
 
-    drawn = list(stream(Mixed(**vars(plan_of(first, batch_size=4, transform=drawing)))))[1]["drawn"]
+    drawn = list(stream(Mixed(**vars(plan_of(both, batch_size=4, transform=drawing)))))[1]["drawn"]
     assert drawn[[0, 3]].tolist() == [row["drawn"] for row in first.subset([4, 4]).reader(transform=drawing)]

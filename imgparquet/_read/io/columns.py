@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from imgparquet._read.io.cells import NULL, Allocate, Cells, records
-from imgparquet._read.io.row_groups import RowGroups
 from imgparquet._read.order.tape import bounds_of
 from imgparquet._schema.decoding import (
     Column,
@@ -122,24 +121,26 @@ def anywhere(name: str) -> None:
     return None
 
 
+class RowSource(Protocol):
+    """A snapshot's row groups, or a concatenation of several."""
+
+    def row_ids(self, rows: np.ndarray) -> np.ndarray: ...
+    def name_row(self, row: int) -> str: ...
+    def damaged_row(self, row: int, error: DamagedDatasetError) -> DamagedDatasetError: ...
+
+
 class Loaded:
     """Rows that have been fetched, from which batches are decoded. An *index* counts through these rows."""
 
-    def __init__(self, origins: list[tuple[RowGroups, np.ndarray]], columns: dict[str, Stored]) -> None:
-        self._origins, self.columns = origins, columns
-        self.rows = end_to_end([rows for _, rows in origins])
-
-    @classmethod
-    def joined(cls, parts: Sequence["Loaded"]) -> "Loaded":
-        columns = {name: join_stored([part.columns[name] for part in parts]) for name in parts[0].columns}
-        return cls([origin for part in parts for origin in part._origins], columns)
+    def __init__(self, source: RowSource, rows: np.ndarray, columns: dict[str, Stored]) -> None:
+        self._source, self.rows, self.columns = source, rows, columns
 
     @cached_property
     def ids(self) -> np.ndarray:
-        return end_to_end([source.snapshot.row_ids(rows) for source, rows in self._origins])
+        return self._source.row_ids(self.rows)
 
     def name_row(self, index: int) -> str:
-        return self._source_of(index).name_row(int(self.rows[index]))
+        return self._source.name_row(int(self.rows[index]))
 
     def take(
         self, indices: np.ndarray, places: Places = anywhere, names: Iterable[str] | None = None
@@ -150,19 +151,11 @@ class Loaded:
             return {name: self.columns[name].take(indices, places(name)) for name in names}
         except DamagedDatasetError as error:
             if len(indices) == 1:
-                raise self._source_of(indices[0]).damaged_row(int(self.rows[indices[0]]), error) from error
+                raise self._source.damaged_row(int(self.rows[indices[0]]), error) from error
             # Find the row, to name it.
             for index in indices.reshape(-1, 1):
                 self.take(index, names=names)
             raise
-
-    def _source_of(self, index: int) -> RowGroups:
-        ends = np.cumsum([len(rows) for _, rows in self._origins])
-        return self._origins[ends.searchsorted(index, side="right")][0]
-
-
-def end_to_end(arrays: list[np.ndarray]) -> np.ndarray:
-    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
 def equal_neighbours(values: np.ndarray) -> list[slice]:

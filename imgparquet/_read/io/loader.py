@@ -55,7 +55,7 @@ class RowLoader:
         here = source.is_local and (len(wanted) == 1 or self._is_direct(fetcher, wanted[0][0]))
         parts = self._reading.map(lambda one: self._load_group(fetcher, *one), wanted, here=here)
         columns = {field.name: join_stored([part[field.name] for part in parts]) for field in self._fields}
-        return Loaded([(source, rows)], columns)
+        return Loaded(source, rows, columns)
 
     def layouts(self, groups: Sequence[int]) -> dict[str, Layout]:
         """Return the layout of these row groups' files, by path."""

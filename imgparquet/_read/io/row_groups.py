@@ -88,6 +88,20 @@ class RowGroups:
         """Return a row group's file, and its number in that file."""
         return self.snapshot.files.locate(group)
 
+    @property
+    def identity(self) -> str:
+        return self.snapshot.id
+
+    def row_ids(self, rows: np.ndarray) -> np.ndarray:
+        return self.snapshot.row_ids(rows)
+
+    def partition_of(self, group: int) -> dict[str, Any]:
+        """Return the values that all rows of a row group share, and that take no reading."""
+        return self.locate(group)[0].partition
+
+    def home_of(self, row: int) -> tuple["RowGroups", int]:
+        return self, row
+
     def name_row(self, row: int) -> str:
         file, _ = self.locate(int(self.groups_of(row)))
         return f"row {row} (in {self.folder.url_of(file.path)!r})"

@@ -11,11 +11,10 @@ import numpy as np
 
 
 class Draw(NamedTuple):
-    """The rows that a window takes from one source. Those of one row group are neighbours."""
-
-    source: int  # an index into the plan's `sources`
-    rows: np.ndarray
-    repeats: np.ndarray  # how often the epoch has had each row before
+    rows: np.ndarray  # what a window has to load; those of one row group are neighbours
+    delivery: np.ndarray  # the order of delivery, as indices into `rows`
+    # Returns how often the epoch has had each delivered row before. Only augmentation asks.
+    repeats: Callable[[], np.ndarray]
 
 
 class Window(NamedTuple):
@@ -24,9 +23,8 @@ class Window(NamedTuple):
     # Where steps start and end, counted from the window's first row. A step can begin in an earlier window
     # and end in a later one, so the first edge may be negative, and the last may lie beyond `size`.
     edges: Iterator[int]
-    # Returns the draws, and the order of delivery as indices into their rows laid end to end.
     # It takes time in proportion to the rows, so it is left to the thread that loads them.
-    draw: Callable[[], tuple[list[Draw], np.ndarray]]
+    draw: Callable[[], Draw]
     is_partial_shuffle: bool  # shuffled, but from only some of the view's rows
 
 

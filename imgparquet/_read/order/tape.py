@@ -66,7 +66,7 @@ class TapeOrder:
         stop = start + spans.rows
         size = epoch.own_before(stop) - epoch.own_before(start)
 
-        def draw() -> tuple[list[Draw], np.ndarray]:
+        def draw() -> Draw:
             positions, delivery = tape.positions(spans), tape.delivery(spans)
             if size < spans.rows:
                 delivery = delivery[epoch.own_mask(start, stop)]
@@ -76,7 +76,9 @@ class TapeOrder:
             if not (self.shuffle.enabled or self.rows.is_in_storage_order):
                 positions, indices = np.unique(self.rows.sorted_positions(positions), return_inverse=True)
                 delivery = indices[delivery]
-            return [Draw(0, self.rows.at_sorted(positions), self.rows.repeats(positions))], delivery
+            return Draw(
+                self.rows.at_sorted(positions), delivery, lambda: self.rows.repeats(positions[delivery])
+            )
 
         if size:
             is_partial = self.shuffle.enabled and spans.rows < self.schedule.rows

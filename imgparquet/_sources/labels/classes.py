@@ -91,8 +91,10 @@ def load_classes(classes: list[str] | Folder | None) -> Pinned | None:
 
 
 def _classes_of(dataset: Any) -> list[str]:
+    from imgparquet._read.dataset import name_of
+
     if not dataset.classes:
-        raise OptionError(f"The dataset {dataset.url!r} has no classes. Give a list of names instead.")
+        raise OptionError(f"The dataset {name_of(dataset)!r} has no classes. Give a list of names instead.")
     return list(dataset.classes)
 
 
