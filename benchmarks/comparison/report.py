@@ -12,7 +12,12 @@ from comparison.entry import Entry, Result
 from matplotlib.figure import Figure
 
 # How many times as fast as the fastest peer imgparquet aims to be.
-TARGETS = {("build", "digits"): 1.6, ("build", "photos"): 1.4, ("read", "digits"): None, ("read", "photos"): None}
+TARGETS = {
+    ("build", "digits"): 1.6,
+    ("build", "photos"): 1.4,
+    ("read", "digits"): None,
+    ("read", "photos"): None,
+}
 COLORS = {"imgparquet": "tab:blue", "limit": "lightgray"}
 
 Column = tuple[str, str, Callable[[Entry], str]]  # a heading, a workload's name, and what its cells show

@@ -11,6 +11,8 @@ from imgparquet._schema.values import with_masked_as_none
 
 CHUNK_ROWS = 4096
 CHUNK_BYTES = 4 * 2**20
+# In the reason of a doubt that may come up several times in a row, this stands for the total.
+TOTAL = "{total}"
 
 # An array whose first axis is the rows, or a list of anything that a row may hold, such as encoded cells.
 Values = np.ndarray | list[Any]

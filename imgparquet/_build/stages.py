@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 from tqdm import tqdm
 
-from imgparquet._build.chunk import Rejection
+from imgparquet._build.chunk import TOTAL, Rejection
 from imgparquet._build.inference import Observation, unify
 from imgparquet._build.regroup import (
     RegroupJob,
@@ -80,7 +80,9 @@ class Tally:
                 examples.setdefault(reason, path)
                 counts[reason] += count
         return [
-            printable(f"{examples[reason]}{f' and {count - 1:,} more' if count > 1 else ''}: {reason}.")
+            f"{reason.replace(TOTAL, f'{count:,}')}, such as one in {examples[reason]!r}."
+            if TOTAL in reason
+            else printable(f"{examples[reason]}{f' and {count - 1:,} more' if count > 1 else ''}: {reason}.")
             for reason, count in counts.items()
         ]
 

@@ -9,11 +9,11 @@ from click.core import ParameterSource
 
 from imgparquet._cli import console
 from imgparquet._cli.console import print_json, print_table, say, size_text
+from imgparquet._cli.sources import parse_colors, parse_sidecar, source_for
 from imgparquet._images.options import COLORS, DEFAULT_MAX_PIXELS, FITS
 from imgparquet._text import counted, some_of
 
 if TYPE_CHECKING:
-    from imgparquet._build.source import Source
     from imgparquet._build.write import Outcome
     from imgparquet._fs.folder import Folder
 
@@ -26,7 +26,6 @@ _WRITE_FLAGS = (
     "max_rejected",
     "petastorm",
 )
-_LIBSVM_FLAGS = ("num_features", "zero_based")
 
 
 def _parse_size(text: str) -> int | tuple[int, int]:
@@ -51,7 +50,20 @@ def _choice(*names: str) -> click.Choice:
 @click.argument("src")
 @click.argument("dest")
 @click.option(
-    "--labels", metavar="folder|FILE", help="'folder' for class folders, a label table, or IDX labels."
+    "--labels",
+    metavar="folder|FILE",
+    help="'folder' for class folders, a label table, IDX labels, or FILE.py:FUNCTION of the path.",
+)
+@click.option(
+    "--label-separator", metavar="TEXT", help="Take several labels for each image, divided by this."
+)
+@click.option("--splits", type=_choice("folder"), help="The first folder is the split, such as train or val.")
+@click.option(
+    "--sidecars",
+    type=parse_sidecar,
+    multiple=True,
+    metavar="COLUMN=.EXT",
+    help="Add the text of the file beside each image. May be repeated.",
 )
 @click.option(
     "--classes", metavar="DATASET_OR_FILE", help="Number classes as this dataset or class file does."
@@ -59,6 +71,18 @@ def _choice(*names: str) -> click.Choice:
 @click.option("--key-column", metavar="NAME", help="The label table's column of file names.")
 @click.option("--label-column", metavar="NAME", help="The label table's column of labels.")
 @click.option("--masks", metavar="FOLDER", help="Segmentation masks, named like their images.")
+@click.option(
+    "--mask-suffix",
+    metavar="[IMAGE,]MASK",
+    help="What a mask's name adds, or what each of the two names adds.",
+)
+@click.option(
+    "--mask-colors",
+    type=parse_colors,
+    multiple=True,
+    metavar="[NAME=]R,G,B",
+    help="The masks' colours in the classes' order, divided by ';' or repeated.",
+)
 @click.option("--mask-fill", type=int, help="The mask value of padding.  [default: 255]")
 @click.option("--size", type=_parse_size, metavar="N|HxW", help="Resize, as 224 or 224x160.  [default: keep]")
 @click.option("--fit", type=_choice(*FITS), help="How an image meets that size.  [default: crop]")
@@ -151,7 +175,7 @@ def build(
     folder = open_folder(dest, storage_options)
     if source_storage_options is None and open_folder(src).protocol == folder.protocol:
         source_storage_options = storage_options
-    source = _source(src, given, source_storage_options)
+    source = source_for(src, given, source_storage_options)
     with Runner(scheduler, workers) as runner:
         outcome = run_build(source, folder, checked, runner, progress)
     print_summary(outcome, folder, time.monotonic() - started, as_json=as_json)
@@ -195,7 +219,9 @@ def print_summary(outcome: "Outcome", folder: "Folder", seconds: float, *, as_js
     if outcome.rejections:
         say(f"\nRejected (list all with: imgparquet rejected {shlex.quote(url)}):")
         say(commonest_reasons(outcome.rejections))
-    names = [name for name in ("image", "features", "mask", "label") if name in snapshot.schema.fields]
+    names = [
+        name for name in ("image", "features", "mask", "label", "labels") if name in snapshot.schema.fields
+    ]
     say(
         "\nRead it with:\n"
         "  import imgparquet as ip\n"
@@ -204,47 +230,3 @@ def print_summary(outcome: "Outcome", folder: "Folder", seconds: float, *, as_js
         "      for batch in reader:\n"
         f"          {', '.join(f'batch[{name!r}]' for name in names or list(snapshot.schema.fields)[:2])}"
     )
-
-
-def _source(src: str, flags: dict[str, Any], storage_options: dict[str, Any] | None) -> "Source":
-    import imgparquet as ip
-    from imgparquet._fs.urls import open_folder
-    from imgparquet._sources.file_kind import file_kind
-
-    def refuse(names: Any, what: str) -> None:
-        if misplaced := [f"--{name.replace('_', '-')}" for name in flags if name in names]:
-            raise click.UsageError(f"{src!r} is {what}, which takes no {' or '.join(misplaced)}.")
-
-    if _is_dataset(open_folder(src, storage_options)):
-        refuse(flags.keys() - {"keep_encoded"}, "a dataset")
-        return ip.from_dataset(ip.open_dataset(src, storage_options=storage_options), **flags)
-    kind = file_kind(src, storage_options)
-    if kind == "idx":
-        refuse(flags.keys() - {"labels"}, "an IDX file")
-        return ip.from_idx(src, **flags, storage_options=storage_options)
-    if kind == "libsvm":
-        refuse(flags.keys() - _LIBSVM_FLAGS, "a LIBSVM file")
-        return ip.from_libsvm(src, **flags, storage_options=storage_options)
-    refuse((*_LIBSVM_FLAGS, "keep_encoded"), "a source of images")
-    return ip.from_images(src, **flags, storage_options=storage_options)
-
-
-def _is_dataset(folder: "Folder") -> bool:
-    """Whether this is Parquet data, and not images that have a Parquet file of labels beside them."""
-    from imgparquet._fs.names import METADATA, is_hidden
-    from imgparquet._images.options import IMAGE_EXTENSIONS
-
-    own = folder.stat()
-    if own is None or not own.is_folder:
-        return own is not None and folder.url.lower().endswith(".parquet")
-    entries = folder.entries()
-    if any(entry.name in (METADATA, "_common_metadata") for entry in entries):
-        return True
-    visible = [entry for entry in entries if not entry.name.startswith("_") and not is_hidden(entry.name)]
-    folders = [entry.name for entry in visible if entry.is_folder]
-    suffixes = {"." + entry.name.rpartition(".")[2].lower() for entry in visible if not entry.is_folder}
-    if folders and not suffixes & IMAGE_EXTENSIONS:
-        return all("=" in name or name == "data" for name in folders) and _is_dataset(
-            folder.child(folders[0])
-        )
-    return ".parquet" in suffixes and not suffixes & IMAGE_EXTENSIONS

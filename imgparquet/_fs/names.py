@@ -1,10 +1,12 @@
 """What a file's name says: whether it is an image, whether it is hidden, and whether it is a user's."""
 
+import re
 from functools import lru_cache
 
 from imgparquet._images.options import IMAGE_EXTENSIONS
 
 METADATA = "_imgparquet"  # the folder of a dataset's own records
+ARCHIVE_SUFFIX = re.compile(r"\.(zip|tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz|zst))$", re.IGNORECASE)
 
 # Where operating systems and file servers keep thumbnails, snapshots and deleted files.
 _SYSTEM_FOLDERS = frozenset(
@@ -30,6 +32,10 @@ def has_image_extension(name: str) -> bool:
 def is_image(name: str) -> bool:
     folder, _, file = name.rpartition("/")
     return has_image_extension(file) and not file.startswith(".") and not _is_hidden_folder(folder)
+
+
+def is_archive(name: str) -> bool:
+    return ARCHIVE_SUFFIX.search(name[-8:]) is not None and not name.rpartition("/")[2].startswith(".")
 
 
 def is_hidden(name: str) -> bool:

@@ -24,6 +24,7 @@ class Decoded(NamedTuple):
     original_size: tuple[int, int]
     revised: Revised
     doubt: str | None
+    orientation: int  # the one that was applied
 
 
 def decode_image(
@@ -89,9 +90,8 @@ def decode(data: bytes | bytearray | memoryview, options: DecodeOptions) -> Deco
     pixels = expand_color(pixels, options.color)
     if placement:
         pixels = pad(pixels, placement, 0)
-    return Decoded(
-        pixels if pixels.flags.carray else pixels.copy(), original_size, raster.revised, raster.doubt
-    )
+    pixels = pixels if pixels.flags.carray else pixels.copy()
+    return Decoded(pixels, original_size, raster.revised, raster.doubt, orientation)
 
 
 def decode_stored(data: bytes | bytearray | memoryview) -> np.ndarray:

@@ -55,7 +55,7 @@ def decode_photos(files: Sequence[object], options: DecodeOptions) -> list[Decod
         return decoded  # one at a time, they may fit
     for row, (index, photo) in enumerate(photos.items()):
         if row not in refused:
-            decoded[index] = Decoded(stack[row], photo.size, Revised.NOTHING, None)
+            decoded[index] = Decoded(stack[row], photo.size, Revised.NOTHING, None, 1)
     return decoded
 
 

@@ -64,9 +64,9 @@ class _TarFetcher(FileFetcher):
     fields: ClassVar[tuple[str, ...]] = File._fields[:3]
 
     def fetch(self, files: Sequence[File]) -> Iterator[Fetched]:
-        return map(self._read, files) if self.folder.local_path() else prefetched(self._read, files)
+        return map(self.read, files) if self.folder.local_path() else prefetched(self.read, files)
 
-    def _read(self, file: File) -> Fetched:
+    def read(self, file: File) -> Fetched:
         return _read_range(self.folder, file.offset, file.size)
 
 
@@ -74,7 +74,7 @@ class _TarFetcher(FileFetcher):
 class _ZipFetcher(_TarFetcher):
     fields = File._fields
 
-    def _read(self, file: File) -> Fetched:
+    def read(self, file: File) -> Fetched:
         # A ZipFile would parse the whole directory again in every task.
         record = io.BytesIO(_read_range(self.folder, file.offset, file.length))
         info = zipfile.ZipInfo(file.name)

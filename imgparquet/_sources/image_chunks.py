@@ -1,26 +1,29 @@
 """The decode stage of every source of images: its settings, and the task's way from a slice to chunks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, repeat
+from itertools import islice
 from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from imgparquet._build.chunk import CHUNK_BYTES, Chunk, Doubt, Rejection, Values
+from imgparquet._build.chunk import CHUNK_BYTES, Chunk, Doubt, Rejection, Values, weight_of
 from imgparquet._check import flag, one_of, whole_number
 from imgparquet._images.geometry import affine
 from imgparquet._images.options import DecodeOptions, decode_options
 from imgparquet._schema.codecs import Codec, CompressedImageCodec, NdarrayCodec, image_file_codec
 from imgparquet._schema.original import remember_file
-from imgparquet._sources.fetching import Fetched, File, FileFetcher, files_in, numbers_in, path_of
+from imgparquet._sources.attachments import Attachment, Subject
+from imgparquet._sources.fetching import Fetched, FileFetcher, files_in, numbers_in, path_of
 from imgparquet.errors import ImageError, MissingExtraError, OptionError
 
 if TYPE_CHECKING:
     from imgparquet._images.decode import Decoded
     from imgparquet._tables.table import Table
+
+KEPT = "column "  # starts the names of the columns that go from a slice into the rows as they are
 
 _FILES_AT_ONCE = 1024
 _PHOTOS_AT_ONCE, _PHOTOS_AT_ONCE_BYTES = 16, 64 * 2**20
@@ -61,18 +64,17 @@ class ImageChunks:
     """Reads a slice of an inventory. It goes to workers, so it holds no listing."""
 
     settings: ImageSettings
-    fetchers: dict[str, FileFetcher]  # for "image", and perhaps "mask"
+    fetchers: dict[str, FileFetcher]  # for "image", and for what the attachments fetch
     others: "Table | None"  # attached columns; a slice's "row" says which of their rows is each image's
+    attachments: Sequence[Attachment] = ()
 
     def __call__(self, part: pa.Table) -> Iterator[Chunk]:
         from imgparquet._images.together import SMALL_BYTES, decode_small_pngs
 
         files = files_in(part, "image")
         images = self.fetchers["image"].fetch(files)
-        masks = (
-            self.fetchers["mask"].fetch(files_in(part, "mask")) if "mask" in self.fetchers else repeat(None)
-        )
-        needs_only_pixels = self.settings.store != "original" and "mask" not in self.fetchers
+        attached = [iter(attachment.inputs(part, self.fetchers)) for attachment in self.attachments]
+        needs_only_pixels = self.settings.store != "original" and not self.attachments
         for start in range(0, len(files), _FILES_AT_ONCE):
             some = files[start : start + _FILES_AT_ONCE]
             rows, stack = part.slice(start, len(some)), None
@@ -84,10 +86,10 @@ class ImageChunks:
             if stack is None:
                 ready = (
                     self._decoded_ahead(fetched, largest)
-                    if needs_only_pixels
+                    if self.settings.store != "original" and "mask" not in self.fetchers
                     else ((data, None) for data in fetched)
                 )
-                yield from self._one_by_one(zip(some, ready, masks, strict=False), rows)
+                yield from self._one_by_one(zip(some, ready, *attached, strict=False), rows)
             else:
                 paths, sizes = [path_of(file.name) for file in some], [stack.shape[1:3]] * len(some)
                 yield self._chunk(stack, _Unchunked(list(range(len(some))), paths, sizes), rows)
@@ -100,34 +102,38 @@ class ImageChunks:
         while some := list(islice(remaining, max(1, min(count, _PHOTOS_AT_ONCE)))):
             yield from zip(some, decode_photos(some, options), strict=True)
 
-    def _one_by_one(
-        self, fetched: Iterable[tuple[File, _Ready, Fetched | None]], part: pa.Table
-    ) -> Iterator[Chunk]:
+    def _one_by_one(self, fetched: Iterable[tuple[Any, ...]], part: pa.Table) -> Iterator[Chunk]:
+        """`fetched` has each image's file, what is ready of it, and an input for each attachment."""
         from imgparquet._images.decode import decode
 
         options, keeps_files = self.settings.decoding, self.settings.store == "original"
         images: list[np.ndarray] = []
         pending, size = _Unchunked(), 0
-        for position, (file, (data, ready), mask) in enumerate(fetched):
+        for position, (file, (data, ready), *inputs) in enumerate(fetched):
             path = path_of(file.name)
             try:
                 if isinstance(data, ImageError):
                     raise data
-                pixels, original_size, revised, doubt = ready or decode(data, options)
-                if mask is not None:
-                    size += self._add_mask(pending, mask, path, original_size)
+                decoded = ready or decode(data, options)
+                if inputs:
+                    size += self._attach(pending, inputs, path, Subject(data, options, decoded))
             except (ImportError, MemoryError) as error:
-                raise _cannot_decode(error, f"{path!r}{' or its mask' * (mask is not None)}") from error
+                raise _cannot_decode(
+                    error, f"{path!r}{' or its mask' * ('mask' in self.fetchers)}"
+                ) from error
             except ImageError as error:
                 pending.rejections.append(Rejection(path, str(error)))
             else:
-                images.append(remember_file(pixels, data, options, revised) if keeps_files else pixels)
+                pixels = decoded.pixels
+                images.append(
+                    remember_file(pixels, data, options, decoded.revised) if keeps_files else pixels
+                )
                 pending.paths.append(path)
                 pending.positions.append(position)
-                pending.original_sizes.append(original_size)
+                pending.original_sizes.append(decoded.original_size)
                 size += pixels.nbytes
-                if doubt:
-                    pending.doubts.append(Doubt(path, doubt))
+                if decoded.doubt:
+                    pending.doubts.append(Doubt(path, decoded.doubt))
             # Files count as well as pixels, so that a task soon notices when its build has been stopped.
             size += file.size
             if size >= CHUNK_BYTES:
@@ -135,33 +141,25 @@ class ImageChunks:
                 images, pending, size = [], _Unchunked(), 0
         yield self._chunk(images, pending, part)
 
-    def _add_mask(self, pending: "_Unchunked", data: Fetched, path: str, image_size: tuple[int, int]) -> int:
-        """Return the size of the decoded mask."""
-        from imgparquet._images.masks import decode_mask
-
-        try:
-            if isinstance(data, ImageError):
-                raise data
-            mask, doubt = decode_mask(
-                data, self.settings.decoding, image_size=image_size, fill=self.settings.mask_fill
-            )
-        except MissingExtraError:
-            raise
-        except ImageError as error:
-            # The reason stands beside the image's name, so it must say which file is at fault.
-            reason = str(error)
-            raise ImageError(reason if "mask" in reason else f"its mask is unusable: {reason}") from error
-        pending.masks.append(mask)
-        if doubt:
-            pending.doubts.append(Doubt(path, doubt))
-        return mask.nbytes
+    def _attach(self, pending: "_Unchunked", inputs: Sequence[Any], path: str, image: Subject) -> int:
+        """Return the size of the attached values."""
+        values: dict[str, Any] = {}
+        doubts: list[str] = []
+        for attachment, given in zip(self.attachments, inputs, strict=True):
+            values |= attachment.values(given, image, doubts)
+        for name, value in values.items():
+            pending.attached.setdefault(name, []).append(value)
+        pending.doubts += [Doubt(path, doubt) for doubt in doubts]
+        return weight_of(values.values())
 
     def _chunk(self, images: Values, pending: "_Unchunked", part: pa.Table) -> Chunk:
         columns: dict[str, Values] = {"image": images, "path": pending.paths}
         if "label" in part.column_names:
             columns["label"] = numbers_in(part, "label")[pending.positions]
-        if "mask" in self.fetchers:
-            columns["mask"] = pending.masks
+        columns |= pending.attached
+        for name in part.column_names:
+            if name.startswith(KEPT):
+                columns[name.removeprefix(KEPT)] = _kept_values(part, name, pending.positions)
         if self.settings.geometry:
             columns["original_size"] = np.array(pending.original_sizes, np.int64)
             columns["affine"] = np.array(
@@ -180,9 +178,19 @@ class _Unchunked:
     positions: list[int] = field(default_factory=list)
     paths: list[str] = field(default_factory=list)
     original_sizes: list[Any] = field(default_factory=list)
-    masks: list[np.ndarray] = field(default_factory=list)
+    attached: dict[str, list[Any]] = field(default_factory=dict)
     rejections: list[Rejection] = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)
+
+
+def _kept_values(part: pa.Table, name: str, positions: list[int]) -> Values:
+    """Return numbers, text, or arrays of class numbers, which a slice holds as bytes."""
+    column = part[name]
+    if column.type == pa.large_string():
+        return [column[position].as_py() for position in positions]
+    if column.type == pa.large_binary():
+        return [np.frombuffer(column[position].as_py(), np.int64).copy() for position in positions]
+    return numbers_in(part, name)[positions]
 
 
 def _cannot_decode(error: ImportError | MemoryError, what: str) -> Exception:

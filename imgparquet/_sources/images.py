@@ -1,23 +1,30 @@
 """`from_images`: image files in folders or archives, with the labels and masks that belong to them."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from imgparquet._build.source import Source
+from imgparquet._check import one_of, text
 from imgparquet._fs.folder import Folder, StorageOptions, Url
 from imgparquet._fs.urls import open_folder
 from imgparquet._images.options import DEFAULT_MAX_PIXELS
-from imgparquet._sources.fetching import File, Found
+from imgparquet._sources.attachments import Sidecar
+from imgparquet._sources.fetching import Found
 from imgparquet._sources.image_chunks import image_settings
 from imgparquet._sources.inventory import ImageOrigin, Inventory
 from imgparquet._sources.labels.classes import check_classes, load_classes
-from imgparquet._sources.labels.image_labels import Labels, labels_from_folders, pair_masks
-from imgparquet._sources.listing import Root, find_files, only_images, unreadable_in
-from imgparquet._text import some_of
-from imgparquet.errors import OptionError, SourceError
+from imgparquet._sources.labels.image_labels import (
+    Labels,
+    labels_from_folders,
+    labels_from_function,
+    splits_from_folders,
+)
+from imgparquet._sources.listing import Root, find_files, only_images, places_of
+from imgparquet._sources.pairing import MaskFolder, attach_sidecar, check_masks, check_sidecars
+from imgparquet.errors import OptionError
 
 if TYPE_CHECKING:
     from imgparquet._sources.labels.label_table import LabelTable
@@ -28,7 +35,7 @@ def from_images(
     *,
     labels: Any = None,
     classes: Any = None,
-    masks: Url | None = None,
+    masks: Url | Iterable[Url] | None = None,
     size: int | Sequence[int] | None = None,
     fit: str = "crop",
     color: str = "rgb",
@@ -44,11 +51,22 @@ def from_images(
     max_pixels: int = DEFAULT_MAX_PIXELS,
     quality: int = 90,
     storage_options: StorageOptions = None,
+    splits: str | None = None,
+    sidecars: Mapping[str, str] | None = None,
+    label_separator: str | None = None,
+    mask_suffix: str | Sequence[str] | None = None,
+    mask_colors: Any = None,
 ) -> Source:
-    """Make a row of `image` and `path` for each image in a folder, a glob, a list, or a zip or tar archive.
+    """Make a row of `image` and `path` for each image in a folder, a glob, a list, or zip or tar archives.
 
-    `labels` is "folder" (the first folder under the root) or a table, and adds `label`. `classes` pins the
-    numbers, from a list, a file or a dataset. `masks` is a folder of masks, paired by relative stem.
+    `labels` is "folder" (the first folder under the root), a table, or a function of the relative path, and adds
+    `label`. With `label_separator`, an image has several, in `labels`. `classes` pins the numbers, from a list,
+    a file or a dataset. `splits="folder"` makes the first folder a column `split`, and the second the class.
+    `sidecars`, such as {"caption": ".txt"}, adds the text of the files that share each image's stem.
+
+    `masks` is a folder of masks, paired by relative stem. `mask_suffix` is what a mask's stem adds, or a pair of
+    the image's suffix and the mask's. `mask_colors` lists each class's RGB colour, or is a dict by class name.
+
     `size`, `fit`, `color`, `exif` and `max_pixels` are those of `decode_image`. `store` is "array",
     "original", "jpeg" (at `quality`) or "png". `geometry` adds `original_size` and `affine`.
 
@@ -70,15 +88,29 @@ def from_images(
     )
     if labels is None and classes is not None:
         raise OptionError('classes numbers the labels, so it needs labels="folder" or a table.')
+    if label_separator is not None and (labels is None or not text("label_separator", label_separator)):
+        raise OptionError(
+            'label_separator divides each label, so it needs labels=, and text such as " " or "|".'
+        )
+    taken = ["image", "path", "label"] + ["labels"] * (label_separator is not None) + ["split"] * bool(splits)
+    taken += ["mask"] * (masks is not None) + ["original_size", "affine"] * settings.geometry
+    checked_sidecars = check_sidecars(sidecars, taken)
     return Source(
         _Images(
             settings=settings,
-            places=_places(urls, storage_options),
+            places=places_of(urls, storage_options),
             root=None if root is None else _root(root, storage_options),
             by_folder=isinstance(labels, str) and labels == "folder",
+            function=labels if callable(labels) else None,
             table=_label_table(labels, key_column, label_column, storage_options),
+            separator=label_separator,
             classes=check_classes(classes, storage_options),
-            masks=None if masks is None else open_folder(masks, storage_options),
+            has_splits=splits is not None and bool(one_of("splits", splits, ["folder"])),
+            masks=check_masks(
+                None if masks is None else places_of(masks, storage_options), mask_suffix, mask_colors
+            ),
+            sidecars=checked_sidecars,
+            taken=taken + [sidecar.column.casefold() for sidecar in checked_sidecars],
         )
     )
 
@@ -88,66 +120,67 @@ class _Images(ImageOrigin):
     places: Folder | list[Folder]
     root: Root | None
     by_folder: bool
+    function: Callable[[str], Any] | None
     table: "LabelTable | None"
+    separator: str | None
     classes: list[str] | Folder | None
-    masks: Folder | None
+    has_splits: bool
+    masks: MaskFolder | None
+    sidecars: list[Sidecar]
+    taken: list[str]  # the names that a table's columns cannot keep
 
     def take_inventory(self) -> Inventory:
-        images, masks = self._find()
+        listed = find_files(self.places, root=self.root, levels=self.by_folder + self.has_splits)
+        images, masks = self._tell_apart(listed)
         if self.settings.seed is not None or isinstance(self.places, Folder):  # a list keeps its own order
             images.files.sort(key=attrgetter("name"))
-        inventory = Inventory(images)
-        inventory.attach_labels(self._labels(inventory.paths, images.fetcher.folder.url_of()))
-        if masks:
-            _attach_masks(inventory, images.files, masks)
+        inventory, source = Inventory(images), images.fetcher.folder.url_of()
+        if self.has_splits:
+            splits, notes = splits_from_folders(inventory.paths, source)
+            for position in (position for position, split in enumerate(splits) if split is None):
+                inventory.reject(position, "it lies directly in the root, so no folder names its split")
+            inventory.attach_values("split", [split or "" for split in splits])
+            inventory.notes += notes
+        inventory.attach_labels(self._labels(inventory.paths, source))
+        if self.masks and masks:
+            self.masks.attach(inventory, images.files, masks, self.settings.mask_fill)
+        for sidecar in self.sidecars:
+            attach_sidecar(inventory, sidecar, listed)
         return inventory
 
-    def _find(self) -> tuple[Found, Found | None]:
-        images = find_files(self.places, root=self.root, class_folders=self.by_folder)
+    def _tell_apart(self, listed: Found) -> tuple[Found, Found | None]:
+        """Return the images, and the masks."""
         if self.masks is None:
-            return only_images(images), None
-        masks = only_images(find_files(self.masks))
-        # Masks that are kept inside the source are not its images.
-        source, inner = (found.fetcher.folder.url + "/" for found in (images, masks))
-        taken = {inner + file.name for file in masks.files} if inner.startswith(source) else set()
-        return only_images(images, {url.removeprefix(source) for url in taken}), masks
+            return only_images(listed), None
+        beside = only_images(find_files(self.masks.places))
+        masks = self.masks.with_suffix(beside)
+        # Masks that are kept inside the source are not its images. In one folder, only the suffix tells them.
+        source, inner = (found.fetcher.folder.url + "/" for found in (listed, masks))
+        taken: set[str] = set()
+        if inner.startswith(source) and _share_storage(listed, masks):
+            files = masks.files if inner == source else beside.files
+            taken = {(inner + file.name).removeprefix(source) for file in files}
+        return only_images(listed, taken), masks
 
     def _labels(self, paths: Sequence[str], source: str) -> Labels:
-        if not self.by_folder and self.table is None:
-            return Labels()
         pinned = load_classes(self.classes)
-        if self.table is None:
-            return labels_from_folders(paths, pinned, source)
-        added = ["mask"] * bool(self.masks) + ["original_size", "affine"] * self.settings.geometry
-        return self.table.match(paths, pinned, taken=["image", "path", "label", *added])
+        if self.function is not None:
+            return labels_from_function(self.function, paths, pinned, self.separator)
+        if self.table is not None:
+            return self.table.match(paths, pinned, separator=self.separator, taken=self.taken)
+        if self.by_folder:
+            return labels_from_folders(
+                paths, pinned, source, separator=self.separator, in_splits=self.has_splits
+            )
+        return Labels()
 
 
-def _attach_masks(inventory: Inventory, images: Sequence[File], masks: Found) -> None:
-    """Give each image its mask. One without a single usable mask is rejected."""
-    masks.files.sort()
-    unusable = {masks.files[position].name: reason for position, reason in unreadable_in(masks).items()}
-    candidates, notes = pair_masks(images, masks.files, masks.fetcher.folder.url_of())
-    for position, paired in enumerate(candidates):
-        if not paired:
-            inventory.reject(position, "its mask is missing")
-        elif len(paired) > 1:
-            inventory.reject(position, f"it has several masks: {some_of(mask.name for mask in paired)}")
-        elif paired[0].name in unusable:
-            inventory.reject(position, f"its mask is unusable: {unusable[paired[0].name]}")
-    inventory.attach_files(
-        "mask", [paired[0] if paired else File("", 0) for paired in candidates], masks.fetcher
+def _share_storage(first: Found, second: Found) -> bool:
+    """Whether equal URLs mean the same file. Two sets of archives may lie in one folder."""
+    ours, theirs = (
+        {member.folder.url for member in getattr(found.fetcher, "members", ())} for found in (first, second)
     )
-    inventory.notes += notes
-
-
-def _places(urls: Any, storage_options: StorageOptions) -> Folder | list[Folder]:
-    is_list = isinstance(urls, Iterable) and not isinstance(urls, str | bytes | Mapping)
-    if not is_list:
-        return open_folder(urls, storage_options)
-    places = [open_folder(url, storage_options) for url in urls]
-    if not places:
-        raise SourceError("from_images was given an empty list of files. Check what made the list.")
-    return sorted(places, key=lambda place: place.url) if isinstance(urls, set | frozenset) else places
+    return ours == theirs
 
 
 def _root(root: Url, storage_options: StorageOptions) -> Root:
@@ -158,7 +191,7 @@ def _root(root: Url, storage_options: StorageOptions) -> Root:
 def _label_table(
     labels: Any, key_column: str | None, label_column: str | None, storage_options: StorageOptions
 ) -> "LabelTable | None":
-    if labels is None or (isinstance(labels, str) and labels == "folder"):
+    if labels is None or callable(labels) or (isinstance(labels, str) and labels == "folder"):
         if key_column is not None or label_column is not None:
             raise OptionError(
                 "key_column and label_column name a table's columns, so they need labels=TABLE."

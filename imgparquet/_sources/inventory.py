@@ -4,7 +4,7 @@ A source of images lists files and attaches labels, masks and other columns. Its
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,18 +14,20 @@ from xxhash import xxh3_64_intdigest, xxh3_128
 from imgparquet._build.chunk import CHUNK_ROWS, Rejection
 from imgparquet._build.source import Listing, Origin, Request
 from imgparquet._digests.fingerprint import digest
-from imgparquet._schema.unischema import Hint
+from imgparquet._schema.unischema import Hint, UnischemaField
+from imgparquet._sources.attachments import Attachment
 from imgparquet._sources.fetching import (
     File,
     FileFetcher,
     Found,
+    bytes_column,
     file_columns,
     number_column,
     numbers_in,
     path_of,
     to_bytes,
 )
-from imgparquet._sources.image_chunks import ImageChunks, ImageSettings
+from imgparquet._sources.image_chunks import KEPT, ImageChunks, ImageSettings
 from imgparquet._sources.labels.image_labels import Labels
 from imgparquet._sources.listing import unreadable_in
 
@@ -48,6 +50,12 @@ class Inventory:
         self.fetchers: dict[str, FileFetcher] = {}
         self.identities = dict.fromkeys(("image", "mask"), _identity([]))
         self.labels = Labels()
+        self.attachments: list[Attachment] = []
+        self.hints: dict[str, Hint] = {}
+        self.digests: dict[str, str] = {}
+        # Cells that are too large to hold twice. They are made by position, as each slice is handed out.
+        self.late_cells: dict[str, Callable[[int], bytes]] = {}
+        self._scalars: dict[str, Sequence[object]] = {}
         self.reasons = unreadable_in(images)
         self.ignored, self.notes = images.ignored, list(images.notes)
         self.attach_files("image", images.files, images.fetcher)
@@ -63,6 +71,33 @@ class Inventory:
         self.columns |= {name: number_column(values) for name, values in labels.numbers.items()}
         self.reasons = labels.missing | self.reasons
         self.notes += labels.notes
+        if labels.several is not None:
+            cells = [np.array(numbers, np.int64).tobytes() for numbers in labels.several]
+            self.columns[f"{KEPT}labels"] = bytes_column(cells)
+            self.identify("lists of labels", cells)
+            self.hints["labels"] = list_hint("labels", np.int64, labels.classes)
+        elif labels.classes:
+            self.hints["label"] = Hint(classes=labels.classes)
+
+    def attach_values(self, name: str, values: Sequence[str] | np.ndarray) -> None:
+        """Add a column of text or numbers to the rows."""
+        if isinstance(values, np.ndarray):
+            self.columns[KEPT + name], self._scalars[name] = number_column(values), values.tolist()
+            self.identify(f"values of {name}", values)
+        else:
+            self.columns[KEPT + name] = bytes_column([text.encode() for text in values]).view(
+                pa.large_string()
+            )
+            self._scalars[name] = values
+            self.identify(f"values of {name}", "\0".join(values).encode())
+
+    def identify(self, plural: str, *parts: object) -> None:
+        """Add to what a resume compares. Call it only for options in use, so that other builds stay the same."""
+        self.digests[plural] = digest(*parts)
+
+    def values_of(self, column: str) -> Sequence[object] | None:
+        """Return each image's value of a scalar column, if it is known before decoding."""
+        return self._scalars.get(column) or self.labels.values_of(column)
 
     def reject(self, position: int, reason: str) -> None:
         """Leave an image out. Its first reason stands."""
@@ -85,7 +120,7 @@ class ImageOrigin(Origin):
     def list(self, request: Request) -> Listing:
         inventory, settings = self.take_inventory(), self.settings
         table, labels, images = inventory.table(), inventory.labels, inventory.fetchers["image"]
-        groups = [values for name in request.group_by if (values := labels.values_of(name)) is not None]
+        groups = [values for name in request.group_by if (values := inventory.values_of(name)) is not None]
         grouped = bool(groups) and len(groups) == len(request.group_by)
         order = _row_order(inventory.names, settings.seed, groups)
         order = order[~np.isin(order, list(inventory.reasons))]
@@ -96,21 +131,20 @@ class ImageOrigin(Origin):
             grouped = grouped and np.array_equal(np.concatenate(parts), order)
 
         hints = {"image": Hint(codec=settings.codec), **(labels.others.hints if labels.others else {})}
-        if labels.classes:
-            hints["label"] = Hint(classes=labels.classes)
         return Listing(
-            slices=[table.take(number_column(part)) for part in parts],
-            read=ImageChunks(settings, inventory.fetchers, labels.others),
+            slices=_slices(table, parts, inventory.late_cells),
+            read=ImageChunks(settings, inventory.fetchers, labels.others, inventory.attachments),
             fingerprint={
                 "inputs": digest(images.folder.url_of(), *inventory.identities.values()),
                 "labels": digest(labels.numbers, labels.classes, labels.others and labels.others.digest()),
                 "image options": digest(
                     settings.decoding, settings.codec, settings.geometry, settings.mask_fill, settings.seed
                 ),
+                **inventory.digests,
             },
             sizes=[len(part) for part in parts],
             details=labels.others.details() if labels.others else {},
-            hints=hints,
+            hints=hints | inventory.hints,
             rejections=[
                 Rejection(inventory.paths[n], reason) for n, reason in sorted(inventory.reasons.items())
             ],
@@ -136,6 +170,25 @@ class ImageOrigin(Origin):
         if is_stream and not request.num_slices and len(cuts) > _MAX_PASSES:
             return replace(request, num_slices=_MAX_PASSES).cut(count, seconds=0, output_bytes=0)
         return cuts
+
+
+def list_hint(
+    name: str, dtype: type, classes: list[str] | None = None, shape: Sequence[int | None] = ()
+) -> Hint:
+    """Say that a column's length varies, even if it happens not to in the rows at hand."""
+    return Hint(classes=classes, field=UnischemaField(name, dtype, (None, *shape)))
+
+
+def _slices(
+    table: pa.Table, parts: Sequence[np.ndarray], late_cells: dict[str, Callable[[int], bytes]]
+) -> Iterator[pa.Table]:
+    for part in parts:
+        rows = table.take(number_column(part))
+        for name, cell_of in late_cells.items():
+            rows = rows.append_column(
+                name, pa.chunked_array([bytes_column(list(map(cell_of, part.tolist())))])
+            )
+        yield rows
 
 
 def _row_order(names: Sequence[str], seed: int | None, groups: Sequence[Sequence[object]]) -> np.ndarray:

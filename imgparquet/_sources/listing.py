@@ -3,14 +3,14 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from imgparquet._fs.folder import Entry, Folder
-from imgparquet._fs.names import has_image_extension, is_image
+from imgparquet._fs.folder import Entry, Folder, StorageOptions
+from imgparquet._fs.names import has_image_extension, is_archive, is_image
 from imgparquet._fs.urls import open_folder
 from imgparquet._images.options import IMAGE_EXTENSIONS
 from imgparquet._sources.fetching import File, FileFetcher, Found
@@ -27,27 +27,45 @@ class Root(NamedTuple):
     folder: Folder  # resolved at once, since the working directory may change before the build
 
 
-def find_files(
-    places: Folder | Sequence[Folder], *, root: Root | None = None, class_folders: bool = False
-) -> Found:
+def places_of(urls: Any, storage_options: StorageOptions) -> Folder | list[Folder]:
+    """Return what `find_files` takes, without touching storage."""
+    is_list = isinstance(urls, Iterable) and not isinstance(urls, str | bytes | Mapping)
+    if not is_list:
+        return open_folder(urls, storage_options)
+    places = [open_folder(url, storage_options) for url in urls]
+    if not places:
+        raise SourceError("The source is an empty list of files. Check what made the list.")
+    return sorted(places, key=lambda place: place.url) if isinstance(urls, set | frozenset) else places
+
+
+def find_files(places: Folder | Sequence[Folder], *, root: Root | None = None, levels: int = 0) -> Found:
     """List a source once, naming its files relative to `root`.
 
-    With `class_folders`, a root that has to be guessed is the one whose folders look like classes.
+    The first `levels` folders of a path have a meaning, such as its class. A root that has to be guessed keeps them.
     """
     for place in [places] if isinstance(places, Folder) else places:
         _refuse_signed_image(place)
     if not isinstance(places, Folder):
-        base, found = _find_listed(places, class_folders)
+        base, found = _find_listed(places, levels)
     elif (entry := places.stat()) is None:
         base, found = _find_matches(places)
     elif entry.is_folder:
-        base, found = places, Found(FileFetcher(places), _files(places.walk()))
+        found = Found(FileFetcher(places), files_of(places.walk()))
+        return found if root is None else _move_root(found, places, root.folder)
     elif has_image_extension(places.url):
-        base, found = _find_listed([places], class_folders)
+        base, found = _find_listed([places], levels)
     else:
         from imgparquet._sources.archives import list_archive
 
-        return _enter_archive(list_archive(places, entry.size), root, class_folders)
+        return _enter_archive(list_archive(places, entry.size), root, levels)
+    if archives := [file.name for file in found.files if is_archive(file.name)]:
+        if not any(is_image(file.name) for file in found.files):
+            from imgparquet._sources.archive_sets import list_archives
+
+            found, levels = list_archives(found, levels)
+            return _enter_archive(found, root, levels)
+        if not isinstance(places, Folder) and any(is_archive(place.url) for place in places):
+            found.notes.append(f"A list that has images does not open archives, such as {archives[0]!r}.")
     return found if root is None else _move_root(found, base, root.folder)
 
 
@@ -65,9 +83,7 @@ def _what_is_there(files: list[File]) -> str:
     if kinds.keys() & IMAGE_EXTENSIONS:
         advice = "Hidden files and folders, those such as __MACOSX and @eaDir, and the masks are ignored."
     elif kinds.keys() & {".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst"}:
-        advice = (
-            "To read an archive, give that one file as the source. IDX and LIBSVM files are given singly too."
-        )
+        advice = "To read archives, give one, a list or a glob such as '*.zip'. IDX and LIBSVM files are given singly."
     else:
         advice = f"An image's name ends with one of {' '.join(sorted(IMAGE_EXTENSIONS))}."
     found = ", ".join(f"{count:,} {printable(kind)}" for kind, count in kinds.most_common(5))
@@ -90,11 +106,11 @@ def shared_folders(names: Sequence[str]) -> list[str]:
     return [ours for ours, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))]
 
 
-def _files(entries: Iterable[Entry]) -> list[File]:
+def files_of(entries: Iterable[Entry]) -> list[File]:
     return [File(name, size, 0, 0, 0, int(modified * 1e6)) for name, _, size, modified in entries]
 
 
-def _find_listed(places: Sequence[Folder], class_folders: bool) -> tuple[Folder, Found]:
+def _find_listed(places: Sequence[Folder], levels: int) -> tuple[Folder, Found]:
     if len({place.protocol for place in places}) > 1:
         raise OptionError(
             "The listed files are on different filesystems. Append each to the dataset in turn."
@@ -103,8 +119,10 @@ def _find_listed(places: Sequence[Folder], class_folders: bool) -> tuple[Folder,
     urls = list(dict.fromkeys(place.url for place in places))
     folders = shared_folders(urls)
     # Files that share one folder are one class, unless that folder is the top of the filesystem.
-    if class_folders and all(url.count("/") == len(folders) and has_image_extension(url) for url in urls):
-        folders = folders[:-1] if len(folders) > 1 and folders[-1] else folders
+    if levels and all(map(has_image_extension, urls)):
+        deepest = max(url.count("/") for url in urls)
+        while deepest - len(folders) < levels and len(folders) > 1 and folders[-1]:
+            folders.pop()
     prefix = "/".join(folders) + "/"
     base = open_folder(prefix, places[0].options)
 
@@ -116,7 +134,7 @@ def _find_listed(places: Sequence[Folder], class_folders: bool) -> tuple[Folder,
         return list(_expand(base, entry))
 
     entries = {entry.name: entry for entries in base.each(look_at, urls) for entry in entries}
-    return base, Found(FileFetcher(base), _files(entries.values()), ignored=len(places) - len(urls))
+    return base, Found(FileFetcher(base), files_of(entries.values()), ignored=len(places) - len(urls))
 
 
 def _find_matches(pattern: Folder) -> tuple[Folder, Found]:
@@ -133,7 +151,7 @@ def _find_matches(pattern: Folder) -> tuple[Folder, Found]:
     entries = list(_matches(base, parts[first:]))
     if not entries:
         raise NotFoundError(f"No file is at, or matches, {pattern.url_of()!r}. Check the path.")
-    return base, Found(FileFetcher(base), _files(entries))
+    return base, Found(FileFetcher(base), files_of(entries))
 
 
 def _refuse_signed_image(place: Folder) -> None:
@@ -202,11 +220,11 @@ def _move_root(found: Found, base: Folder, root: Folder) -> Found:
     return found
 
 
-def _enter_archive(found: Found, root: Root | None, class_folders: bool) -> Found:
+def _enter_archive(found: Found, root: Root | None, levels: int) -> Found:
     """Keep what lies under `root`, which is a folder inside the archive."""
     archive = found.fetcher.folder
     if root is None:
-        prefix = _wrapping(found.files) if class_folders else ""
+        prefix = _wrapping(found.files, levels) if levels else ""
     else:
         given = root.folder.url + "/"
         inner = given.removeprefix(archive.url) if given.startswith(archive.url + "/") else root.given
@@ -225,11 +243,11 @@ def _enter_archive(found: Found, root: Root | None, class_folders: bool) -> Foun
     return replace(found, files=inside, ignored=ignored, unreadable=unreadable)
 
 
-def _wrapping(files: list[File]) -> str:
+def _wrapping(files: list[File], levels: int) -> str:
     """Return the folders around the class folders, as `tar -c photos` leaves them."""
     names = [file.name for file in files if is_image(file.name)]
     folders = shared_folders(names)
     # When most images lie directly in the last shared folder, that is the only class.
-    if 2 * sum(name.count("/") == len(folders) for name in names) > len(names):
-        folders = folders[:-1]
+    while folders and 2 * sum(name.count("/") < len(folders) + levels for name in names) > len(names):
+        folders.pop()
     return "".join(f"{folder}/" for folder in folders)

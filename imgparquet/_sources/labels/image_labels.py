@@ -1,17 +1,17 @@
-"""Pairing listed images with their labels and masks."""
+"""Listed images' labels and splits, from their folders, from names, or from a function."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from imgparquet._sources.fetching import File
+from imgparquet._build.steps import function_failure
+from imgparquet._check import is_real, is_whole
 from imgparquet._sources.labels.classes import Pinned, number_classes
-from imgparquet._sources.listing import shared_folders
-from imgparquet._text import composed, counted, some_of
-from imgparquet.errors import SourceError
+from imgparquet._text import counted, some_of
+from imgparquet.errors import SourceError, UserFunctionError
 
 if TYPE_CHECKING:
     from imgparquet._tables.table import Table
@@ -34,6 +34,7 @@ class Labels:
     """Each array has a value for every image, which means nothing for those in `missing`."""
 
     numbers: dict[str, np.ndarray] = field(default_factory=dict)  # "label", and "row" in `others`
+    several: list[list[int]] | None = None  # in place of "label"
     classes: list[str] | None = None
     missing: dict[int, str] = field(default_factory=dict)  # reasons, by the image's position
     others: "Table | None" = None
@@ -49,28 +50,109 @@ class Labels:
         return [str(values[row]) for row in self.numbers["row"]]
 
 
-def labels_from_folders(paths: Sequence[str], pinned: Pinned | None, source: str) -> Labels:
-    shared: dict[str, str] = {}  # one string per class, not per image
-    names = [
+def first_folders(paths: Sequence[str]) -> list[str | None]:
+    shared: dict[str, str] = {}  # one string per folder, not per image
+    return [
         shared.setdefault(name := path.partition("/")[0], name) or None if "/" in path else None
         for path in paths
     ]
+
+
+def is_split_name(name: str) -> bool:
+    return _HAS_SPLIT.search(name.lower()) is not None
+
+
+def splits_from_folders(paths: Sequence[str], source: str) -> tuple[list[str | None], list[str]]:
+    """Return each image's first folder, and a note if those do not look like splits."""
+    splits = first_folders(paths)
+    if not (names := sorted(filter(None, set(splits)))):
+        raise SourceError(
+            f'splits="folder" needs a folder per split, but all images lie directly in {source!r}, such as '
+            f"{paths[0]!r}. Give the folder above as the source or as root."
+        )
+    note = (
+        f'splits="folder" gives the splits {some_of(names)}, and none is named like train, val or test. '
+        f"Check that {source!r} is the folder that holds them."
+    )
+    return splits, [] if any(map(is_split_name, names)) else [note]
+
+
+def labels_from_folders(
+    paths: Sequence[str], pinned: Pinned | None, source: str, *, separator: str | None, in_splits: bool
+) -> Labels:
+    inner = [path.partition("/")[2] for path in paths] if in_splits else paths
+    names = first_folders(inner)
     if not any(names):
         raise SourceError(
-            f'labels="folder" needs a folder per class, but all images lie directly in {source!r}, such as '
-            f"{paths[0]!r}. Give the folder above as the source or as root, or take labels from a table."
+            f'labels="folder" needs a folder per class, but all images lie directly in '
+            f"{'the splits of ' * in_splits}{source!r}, such as {paths[0]!r}. "
+            "Give the folder above as the source or as root, or take labels from a table."
         )
-    labels = labels_from_names(paths, names, pinned)
-    reason = "it lies directly in the root, so no folder names its class"
+    if separator is None:
+        labels = labels_from_names(paths, names, pinned)
+    else:
+        labels = labels_from_lists(paths, [names_in_label(name, separator) for name in names], pinned)
+    reason = f"it lies directly in {'its split' if in_splits else 'the root'}, so no folder names its class"
     if None in names:
         labels.missing = {position: reason for position, name in enumerate(names) if name is None}
-    if pinned is None and _are_no_classes(sorted(filter(None, shared)), paths):
+    folders = sorted(filter(None, set(names)))
+    if pinned is None and _are_no_classes(folders, inner):
         labels.notes.append(
-            f'labels="folder" gives the classes {some_of(sorted(filter(None, shared)))}, as in {max(paths)!r}, so '
+            f'labels="folder" gives the classes {some_of(folders)}, as in {max(paths)!r}, so '
             f"{source!r} may be a level too high. Give the folder that holds the class folders as the source or "
             "as root, or take labels from a table. If these are the classes, give them as classes."
+            + ' If they are splits, add splits="folder".'
+            * (not in_splits and any(map(is_split_name, folders)))
         )
     return labels
+
+
+def labels_from_function(
+    function: Callable[[str], Any], paths: Sequence[str], pinned: Pinned | None, separator: str | None
+) -> Labels:
+    results, missing = [], {}
+    for position, path in enumerate(paths):
+        try:
+            result = function(path)
+        except Exception as error:
+            raise function_failure("labels", function, path, error) from error
+        result = result.tolist() if isinstance(result, np.ndarray) else result
+        parts = result if isinstance(result, list | tuple) else [result]
+        if result is None:
+            missing[position] = "the labels function gave None for it"
+        elif not (is_real(result) or all(isinstance(p, str | bool | np.bool_) or is_whole(p) for p in parts)):
+            raise UserFunctionError(
+                f"The labels function gave {result!r:.100} for {path!r}. "
+                "It must return a class name, a number, or a list of classes."
+            )
+        results.append(result)
+    present = [result for result in results if result is not None]
+    if separator is not None or any(isinstance(result, list | tuple) for result in present):
+        labels = labels_from_lists(paths, [names_in_label(result, separator) for result in results], pinned)
+    elif pinned is None and all(map(is_real, present)) and not all(map(is_whole, present)):
+        labels = Labels({"label": np.array([float(result or 0) for result in results])})
+    else:
+        labels = labels_from_names(paths, [None if r is None else str(r) for r in results], pinned)
+    labels.missing = missing
+    return labels
+
+
+def names_in_label(label: Any, separator: str | None) -> list[str]:
+    """Return the different classes in a label, which is a list, or text that `separator` divides."""
+    if label is None:
+        return []
+    if isinstance(label, list | tuple | np.ndarray):
+        parts = list(label)
+    else:
+        parts = [label] if separator is None else str(label).split(None if separator == " " else separator)
+    return list(dict.fromkeys(filter(None, (str(part).strip() for part in parts))))
+
+
+def labels_from_lists(paths: Sequence[str], lists: Sequence[list[str]], pinned: Pinned | None) -> Labels:
+    owners = [path for path, names in zip(paths, lists, strict=True) for _ in names]
+    flat = labels_from_names(owners, [name for names in lists for name in names], pinned)
+    numbers = iter(flat.numbers["label"].tolist())
+    return Labels(several=[[next(numbers) for _ in names] for names in lists], classes=flat.classes)
 
 
 def _are_no_classes(folders: list[str], paths: Sequence[str]) -> bool:
@@ -98,7 +180,7 @@ def labels_from_names(paths: Sequence[str], names: list[str | None], pinned: Pin
         )
     numbers = np.array([0 if name is None else number_of[name] for name in names], np.int64)
     notes = [] if pinned else _doubts_on_names(distinct, len(names) - names.count(None))
-    return Labels({"label": numbers}, classes, notes=notes)
+    return Labels({"label": numbers}, classes=classes, notes=notes)
 
 
 def _doubts_on_names(names: list[str], images: int) -> list[str]:
@@ -107,37 +189,10 @@ def _doubts_on_names(names: list[str], images: int) -> list[str]:
     if len(names) > most * images and (images >= _FEW_IMAGES or are_sentences):
         found = f"{counted(images, 'image')} get {len(names):,} classes, such as {names[0]!r}, as captions or ids would"
     elif all(map(_NUMBERS.fullmatch, names)) and (lists := [n for n in names if re.search("[ ,;|]", n)]):
-        found = f"Labels such as {lists[0]!r} are lists of numbers, and each list becomes one class"
+        found = f"Labels such as {lists[0]!r} are lists of numbers, each one class without label_separator"
     else:
         return []
     return [
         f"{found}. Check where the labels come from: join(table, on='path') keeps a column as it is. "
         "If these are the classes, give them as classes."
     ]
-
-
-def pair_masks(
-    images: Sequence[File], masks: Sequence[File], source: str
-) -> tuple[list[list[File]], list[str]]:
-    """Return the masks that share each image's relative stem, and notes on the masks left over."""
-    # An archive's wrapping folder is no part of the stem, which shows when nothing pairs with it on.
-    for unwrap in (False, True):
-        by_stem: dict[str, list[File]] = {}
-        for stem, mask in zip(_stems(masks, unwrap), masks, strict=True):
-            by_stem.setdefault(stem, []).append(mask)
-        stems = list(_stems(images, unwrap))
-        if not by_stem.keys().isdisjoint(stems):
-            break
-    else:
-        raise SourceError(
-            f"No image has a mask in {source!r}. A mask has its image's relative path, with any extension, "
-            f"but these are named like {images[0].name!r} and {masks[0].name!r}."
-        )
-    spare = [mask.name for stem in sorted(by_stem.keys() - stems) for mask in by_stem[stem]]
-    notes = [f"No image was found for {counted(len(spare), 'mask')}: {some_of(spare)}."] if spare else []
-    return [by_stem.get(stem, []) for stem in stems], notes
-
-
-def _stems(files: Sequence[File], unwrap: bool) -> Iterable[str]:
-    depth = len(shared_folders([file.name for file in files])) if unwrap else 0
-    return (composed(file.name.split("/", depth)[-1].rpartition(".")[0]) for file in files)

@@ -12,7 +12,12 @@ from imgparquet._check import column_name
 from imgparquet._fs.folder import StorageOptions
 from imgparquet._schema.unischema import Hint
 from imgparquet._sources.labels.classes import Pinned
-from imgparquet._sources.labels.image_labels import Labels, labels_from_names
+from imgparquet._sources.labels.image_labels import (
+    Labels,
+    labels_from_lists,
+    labels_from_names,
+    names_in_label,
+)
 from imgparquet._tables.cell_values import parse_numbers, slip_among_decimals, typed_cells
 from imgparquet._tables.header import Clues
 from imgparquet._tables.keys import KeyIndex, guessed_index, key_column_for_images, key_text
@@ -32,7 +37,9 @@ class LabelTable:
         self._source = check_table(source, 'labels, unless it is "folder",', storage_options)
         self._key_column, self._label_column = key_column, label_column
 
-    def match(self, paths: Sequence[str], pinned: Pinned | None, *, taken: list[str]) -> Labels:
+    def match(
+        self, paths: Sequence[str], pinned: Pinned | None, *, separator: str | None, taken: list[str]
+    ) -> Labels:
         """Label the images. `taken` are the names that the table's other columns cannot keep."""
         try:
             table = read_table(self._source, Clues(self._key_column, self._label_column, paths))
@@ -52,16 +59,20 @@ class LabelTable:
         # Only rows that have an image settle the types and classes, so that a line of totals does no harm.
         labelled = [position for position, key in enumerate(keys) if key is not None]
         rows = [index.row_of[key] for key in keys if key is not None]
-        labels = _read_labels(table, label_column, rows, [paths[n] for n in labelled], pinned)
+        place = np.zeros(len(paths), np.int64)
+        place[labelled] = np.arange(len(labelled))
+        if separator is None:
+            labels = _read_labels(table, label_column, rows, [paths[n] for n in labelled], pinned)
+            labels.numbers["label"] = labels.numbers["label"][place]
+        else:
+            cell_rows = [None if key is None else index.row_of[key] for key in keys]
+            labels = _read_lists(table, label_column, cell_rows, paths, pinned, separator)
 
         labels.missing = {labelled[n]: reason for n, reason in labels.missing.items()}
         labels.missing |= {
             n: "the label table has no row for it" for n, key in enumerate(keys) if key is None
         }
         labels.notes += index.note_on_unused(keys, len(table.columns[key_column]))
-        place = np.zeros(len(paths), np.int64)
-        place[labelled] = np.arange(len(labelled))
-        labels.numbers["label"] = labels.numbers["label"][place]
         if others := [name for name in table.columns if name not in (key_column, label_column)]:
             labels.others = _other_columns(table, others, rows, taken)
             labels.numbers["row"] = place
@@ -104,7 +115,7 @@ def _read_labels(
         if isinstance(cell, list | tuple | dict | np.ndarray):
             raise SourceError(
                 f"{table.where(row)}: the label holds several values. "
-                "Add such a column with join(table, on='path')."
+                "Give label_separator to take them all, or add the column with join(table, on='path')."
             )
     values = [None if is_missing(cell) else cell for cell in cells]
     if classes := table.hints.get(column, Hint()).classes:  # a dataset's numbers stand for its names
@@ -129,6 +140,35 @@ def _read_labels(
             labels.missing[position] = (
                 f"its label is {'blank' if is_missing(cell) else repr(cell)} in the table"
             )
+    return labels
+
+
+def _read_lists(
+    table: Table,
+    column: str,
+    rows: list[int | None],
+    paths: Sequence[str],
+    pinned: Pinned | None,
+    separator: str,
+) -> Labels:
+    """Return several labels for each image. A blank cell says that it has none."""
+    cells = (None if row is None else table.columns[column][row] for row in rows)
+    lists = [
+        names_in_label(
+            None if is_missing(cell) else key_text(cell) if isinstance(cell, float) else cell, separator
+        )
+        for cell in cells
+    ]
+    if not any(lists):
+        raise SourceError(
+            f"The column {column!r} of {table.name} is blank for every image. Check label_column."
+        )
+    own = table.hints.get(column, Hint()).classes  # a dataset's numbers stand for its names
+    if own:
+        name_of = {str(number): name for number, name in enumerate(own)}
+        lists = [[name_of.get(name, name) for name in names] for names in lists]
+    labels = labels_from_lists(paths, lists, pinned or ([dict(enumerate(own))] if own else None))
+    labels.notes += _note_on_lookalikes(set().union(*lists), table) if pinned is None else []
     return labels
 
 

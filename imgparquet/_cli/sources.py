@@ -1,0 +1,141 @@
+"""What `imgparquet build` makes of SRC: which kind of source it is, and what its flags mean there."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+
+if TYPE_CHECKING:
+    from imgparquet._build.source import Source
+    from imgparquet._fs.folder import Folder, StorageOptions
+
+Flags = dict[str, Any]
+
+_DECODING_FLAGS = frozenset(
+    {"size", "fit", "color", "store", "quality", "geometry", "exif", "max_pixels", "shuffle", "seed"}
+)
+_FOLDER_FLAGS = frozenset(
+    {"labels", "classes", "key_column", "label_column", "label_separator", "splits", "sidecars", "root"}
+    | {"masks", "mask_fill", "mask_suffix", "mask_colors"}
+)
+
+
+class SourceKind(NamedTuple):
+    what: str  # for messages
+    flags: frozenset[str]  # those that it takes
+    make: Callable[[str, Flags, "StorageOptions"], "Source"]
+
+
+def source_for(src: str, flags: Flags, storage_options: "StorageOptions") -> "Source":
+    kind = _KINDS[_recognise(src, flags, storage_options)]
+    if misplaced := [f"--{name.replace('_', '-')}" for name in flags if name not in kind.flags]:
+        raise click.UsageError(f"{src!r} is {kind.what}, which takes no {' or '.join(misplaced)}.")
+    return kind.make(src, flags, storage_options)
+
+
+def _recognise(src: str, flags: Flags, storage_options: "StorageOptions") -> str:
+    from imgparquet._fs.urls import open_folder
+    from imgparquet._sources.file_kind import file_kind
+
+    if _is_dataset(open_folder(src, storage_options)):
+        return "dataset"
+    return file_kind(src, storage_options) or "images"
+
+
+def _plain(function: str) -> Callable[[str, Flags, "StorageOptions"], "Source"]:
+    """Pass the flags on as they are."""
+
+    def make(src: str, flags: Flags, storage_options: "StorageOptions") -> "Source":
+        import imgparquet as ip
+
+        return getattr(ip, function)(src, **flags, storage_options=storage_options)
+
+    return make
+
+
+def _dataset(src: str, flags: Flags, storage_options: "StorageOptions") -> "Source":
+    import imgparquet as ip
+
+    return ip.from_dataset(ip.open_dataset(src, storage_options=storage_options), **flags)
+
+
+def _images(src: str, flags: Flags, storage_options: "StorageOptions") -> "Source":
+    options = dict(flags)
+    if "sidecars" in flags:
+        options["sidecars"] = dict(flags["sidecars"])
+    if "," in flags.get("mask_suffix", ""):
+        options["mask_suffix"] = flags["mask_suffix"].split(",")
+    if colors := [pair for pairs in flags.get("mask_colors", ()) for pair in pairs]:
+        names = [name for name, _ in colors]
+        if any(names) and (not all(names) or len(set(names)) < len(names)):
+            raise click.UsageError("--mask-colors needs a different name for each colour, or no names.")
+        options["mask_colors"] = dict(colors) if any(names) else [color for _, color in colors]
+    if match := re.fullmatch(r"(.+\.py):(\w+)", flags.get("labels", "")):
+        options["labels"] = _function_in(*match.groups())
+    return _plain("from_images")(src, options, storage_options)
+
+
+_KINDS = {
+    "images": SourceKind("a source of images", _DECODING_FLAGS | _FOLDER_FLAGS, _images),
+    "dataset": SourceKind("a dataset", frozenset({"keep_encoded"}), _dataset),
+    "idx": SourceKind("an IDX file", frozenset({"labels"}), _plain("from_idx")),
+    "libsvm": SourceKind("a LIBSVM file", frozenset({"num_features", "zero_based"}), _plain("from_libsvm")),
+}
+
+
+def parse_sidecar(text: str) -> tuple[str, str]:
+    column, _, suffix = text.partition("=")
+    if not column or not suffix:
+        raise click.BadParameter(f"{text!r} is not a column and an extension, such as caption=.txt.")
+    return column, suffix
+
+
+def parse_colors(text: str) -> list[tuple[str, tuple[int, ...]]]:
+    """Return each colour with its name, which may be empty."""
+    color = r"(?:([^=;]+)=)?\s*(?:(\d+)\s*,\s*(\d+)\s*,\s*(\d+)|#([0-9a-fA-F]{6}))"
+    found = []
+    for part in filter(None, map(str.strip, text.split(";"))):
+        if not (match := re.fullmatch(color, part)):
+            raise click.BadParameter(f"{part!r} is not a colour, such as 128,64,128 or road=#804080.")
+        numbers = bytes.fromhex(match[5]) if match[5] else map(int, match.group(2, 3, 4))
+        found.append(((match[1] or "").strip(), tuple(numbers)))
+    return found
+
+
+def _function_in(file: str, name: str) -> Any:
+    import runpy
+
+    from imgparquet.errors import UserFunctionError
+
+    if not os.path.isfile(file):
+        raise click.UsageError(f"--labels names the file {file!r}, which does not exist.")
+    try:
+        function = runpy.run_path(file).get(name)
+    except Exception as error:
+        raise UserFunctionError(f"Running {file!r} raised {type(error).__name__}: {error}") from error
+    if not callable(function):
+        raise click.UsageError(f"--labels names the function {name!r}, which {file!r} does not define.")
+    return function
+
+
+def _is_dataset(folder: "Folder") -> bool:
+    """Whether this is Parquet data, and not images that have a Parquet file of labels beside them."""
+    from imgparquet._fs.names import METADATA, is_hidden
+    from imgparquet._images.options import IMAGE_EXTENSIONS
+
+    own = folder.stat()
+    if own is None or not own.is_folder:
+        return own is not None and folder.url.lower().endswith(".parquet")
+    entries = folder.entries()
+    if any(entry.name in (METADATA, "_common_metadata") for entry in entries):
+        return True
+    visible = [entry for entry in entries if not entry.name.startswith("_") and not is_hidden(entry.name)]
+    folders = [entry.name for entry in visible if entry.is_folder]
+    suffixes = {"." + entry.name.rpartition(".")[2].lower() for entry in visible if not entry.is_folder}
+    if folders and not suffixes & IMAGE_EXTENSIONS:
+        return all("=" in name or name == "data" for name in folders) and _is_dataset(
+            folder.child(folders[0])
+        )
+    return ".parquet" in suffixes and not suffixes & IMAGE_EXTENSIONS
