@@ -212,7 +212,12 @@ class Folder:
             return list(pool.map(call, items))
 
     def _get(self, path: str, start: int | None, end: int | None) -> bytes:
-        return self.fs.cat_file(path, start=start, end=end)
+        from fsspec import AbstractFileSystem
+
+        # Unless a driver knows better, this opens a file, which would fetch megabytes beyond the range.
+        opens_a_file = getattr(self.fs.cat_file, "__func__", None) is AbstractFileSystem.cat_file
+        options = {"cache_type": "none"} if opens_a_file and end is not None else {}
+        return self.fs.cat_file(path, start=start, end=end, **options)
 
     def _can_create_once(self, name: str) -> bool:
         """Whether the storage itself picks one winner among racing creators. Try it beside `name`."""

@@ -25,6 +25,7 @@ _ADVICE_BY_ERRNO = {
     errno.ENOSPC: "Free some space.",
     errno.EDQUOT: "Free some space, or raise the quota.",
     errno.EFBIG: "Raise the limit on file size, or write more files.",
+    errno.ENOMEM: "Allow the process more memory, or a larger address space (ulimit -v).",
     errno.EROFS: "Choose a place that can be written.",
     errno.ENAMETOOLONG: "Use a shorter name.",
     errno.ELOOP: "Mend the symbolic link.",

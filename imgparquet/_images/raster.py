@@ -70,12 +70,12 @@ admitted = _Admitted()
 
 def check_pixel_limit(height: int, width: int, max_pixels: int) -> None:
     """Refuse an image by the size in its header, before memory is allocated for it."""
+    admitted.pixels = int(height * width)  # A damaged TIFF may give its size as a float.
     if height * width > max_pixels:
         raise ImageError(
             f"the image is {width:,} wide and {height:,} high, over the limit of {max_pixels:,} pixels; "
             "raise max_pixels if it is genuine"
         )
-    admitted.pixels = int(height * width)  # A damaged TIFF may give its size as a float.
 
 
 class UnsupportedImageError(ImageError, UnsupportedError):

@@ -6,28 +6,29 @@ from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from itertools import chain, pairwise
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from imgparquet._read.budgets import Pacing, window_limit, with_scattered_rows_gathered
 from imgparquet._read.io.cells import Allocate, recycled
 from imgparquet._read.io.columns import Batch, Loaded, Places, anywhere, rows_of
 from imgparquet._read.io.loader import KeepingLoader
 from imgparquet._read.io.members import Concatenation
+from imgparquet._read.io.spill import HeldRows, SpilledRows, hold
 from imgparquet._read.order import Window
 from imgparquet._read.order.hashing import Visits
 from imgparquet._read.plan import Plan
 from imgparquet._read.threads import PendingCall, Pool, close_pools, closed_error
 from imgparquet._read.transform import stack_transformed, transform_rows
 from imgparquet._schema.decoding import Column
-from imgparquet._schema.unischema import fixed_cell, is_scalar
+from imgparquet._schema.unischema import is_scalar
 from imgparquet.errors import ImgParquetError, ImgParquetWarning
 
-_DECODED_PIECE_ROWS = 16  # small enough that one batch keeps many cores busy
-_CROPPED_PIECE_ROWS = 64  # choosing boxes takes as long for few rows as for many
-_CROPPED_PIECE_BYTES = 2**24  # as stored; a piece's images are all held until they are cropped
-_WORTH_A_THREAD = 2**20  # bytes; a smaller copy is done sooner than it is handed over
-_MAX_ROWS_PER_COPY = 256
+if TYPE_CHECKING:
+    from imgparquet._read.io.cache import Team
+
+_RANKS_PER_MACHINE = 8
 
 
 class EndlessError(ImgParquetError, TypeError):
@@ -108,14 +109,20 @@ class Reader:
 
 
 def stream(
-    plan: Plan, *, first: int = 0, stride: int = 1, allocate: Allocate | None = None
+    plan: Plan,
+    *,
+    first: int = 0,
+    stride: int = 1,
+    allocate: Allocate | None = None,
+    team: "Team | None" = None,
 ) -> Generator[Any, None, None]:
     """Yield steps `first`, `first + stride`, … of a plan. Closing the generator stops its threads.
 
     `allocate(shape, dtype)` returns an empty, contiguous array, for instance in shared memory, and may be called
     on any thread. Images are written straight into such arrays, unless they are cheap to copy again.
+    The streams of a `team` fetch remote chunks once between them.
     """
-    running = _Stream(plan, allocate)
+    running = _Stream(plan, allocate, team)
     try:
         yield from running.steps(first, stride)
     finally:
@@ -156,8 +163,7 @@ class _Assembly:
 
 
 class _LoadedWindow(NamedTuple):
-    loaded: Loaded
-    delivery: np.ndarray
+    rows: HeldRows | SpilledRows
     repeats: np.ndarray  # of each delivered row, if anything is augmented
     warning: str | None
 
@@ -171,13 +177,16 @@ class _BatchPiece(NamedTuple):
     stop: int
     assembly: _Assembly
     first: int
+    cost: int
 
 
 class _Stream:
-    def __init__(self, plan: Plan, allocate: Allocate | None) -> None:
+    def __init__(self, plan: Plan, allocate: Allocate | None, team: "Team | None") -> None:
         self._plan, self._allocate = plan, allocate
-        self._piece_rows, self._ahead = _piece_rows_and_ahead(plan)
+        self._pacing, self._window_limit = Pacing(plan), window_limit(plan)
         loader = partial(plan.view.loader, plan.view.columns, threads=plan.threads)
+        if team:
+            loader = partial(loader, fetcher_for=partial(team.fetcher, window_bytes=self._window_limit))
         self._loader = loader(KeepingLoader) if plan.keeps_mappings else loader(verify=plan.verify)
         self._loading, self._decoding = Pool(min(plan.threads, 1)), Pool(plan.threads)
 
@@ -188,12 +197,14 @@ class _Stream:
     def steps(self, first: int, stride: int) -> Iterator[Any]:
         plan, made = self._plan, []
         starts_epoch = first == 0 and not plan.schedule.start.history
+        readers = stride * min(plan.schedule.world_size, _RANKS_PER_MACHINE)
+        order = with_scattered_rows_gathered(plan, self._loader, readers).order
         loads = (
             (window, self._loading.submit(partial(self._load, window, starts_epoch and number == 0)))
-            for number, window in enumerate(plan.order.windows(first, stride))
+            for number, window in enumerate(order.windows(first, stride))
         )
         for piece, finished, warning in self._decoding.map_ahead(
-            self._make, self._pieces(loads), self._ahead
+            self._make, self._pieces(loads), self._pacing.ahead, lambda piece: piece.cost
         ):
             if warning:
                 warnings.warn(warning, ImgParquetWarning, stacklevel=4)
@@ -213,17 +224,27 @@ class _Stream:
         plan, (rows, delivery, repeats), warning = self._plan, window.draw(), None
         if isinstance(plan.view.source, Concatenation):
             rows, delivery = plan.view.source.by_member(rows, delivery)
-        loaded = self._loader.load(rows)
-        if judges_shuffle and window.is_partial_shuffle:
+        judges_shuffle, labels = judges_shuffle and window.is_partial_shuffle, []
+        names = [field.name for field in plan.view.fields if field.classes or field.name == "label"]
+
+        def noted(run: Loaded) -> Loaded:
+            labels.append(run.only(name for name in names if is_scalar(plan.view.field(name))))
+            return run
+
+        runs = self._loader.runs(rows, self._window_limit)
+        held = hold(map(noted, runs) if judges_shuffle else runs, len(rows), delivery, self._window_limit)
+        if judges_shuffle:
             from imgparquet._read.shuffle_warning import mixing_warning
 
-            warning = mixing_warning(plan.view, loaded, plan.batch_size, plan.schedule.world_size)
+            warning = mixing_warning(
+                plan.view, Loaded.joined(labels), plan.batch_size, plan.schedule.world_size
+            )
         is_augmented = plan.take_cropped or plan.transform
-        return _LoadedWindow(loaded, delivery, repeats() if is_augmented else delivery[:0], warning)
+        return _LoadedWindow(held, repeats() if is_augmented else delivery[:0], warning)
 
     def _pieces(self, loads: Iterator[tuple[Window, PendingCall[_LoadedWindow]]]) -> Iterator[_BatchPiece]:
         """Cut windows into pieces. Taking the next of `loads` starts to load it."""
-        plan, most = self._plan, self._piece_rows
+        plan, most = self._plan, self._pacing.rows
         is_local = plan.view.source.is_local
         current = next(loads, None)
         while current:
@@ -235,20 +256,32 @@ class _Stream:
             for begin, end in pairwise(edges):
                 if begin >= 0:
                     assembly = _Assembly(end - begin, self._allocate)
-                stop = min(end, window.size)
-                for start in range(max(begin, 0), stop, most):
+                start, stop = max(begin, 0), min(end, window.size)
+                while start < stop:
                     if plan.threads and not upcoming and start >= load_next_at:
                         upcoming = next(loads, None)
+                    rows, cost = self._next_piece(loading, start, min(start + most, stop))
                     yield _BatchPiece(
-                        loading, window.epoch, start, min(start + most, stop), assembly, start - begin
+                        loading, window.epoch, start, start + rows, assembly, start - begin, cost
                     )
+                    start += rows
+            # Without threads the next window loads at once, so this one has to go first.
+            del current, loading
             current = upcoming or next(loads, None)
+
+    def _next_piece(self, loading: PendingCall[_LoadedWindow], start: int, stop: int) -> tuple[int, int]:
+        """Return how many of these rows make a piece, and its cost."""
+        if not self._pacing.needs_cells:
+            return self._pacing.piece(stop - start)
+        if not loading.has_succeeded:
+            return 1, self._pacing.ahead + 1  # nothing starts after this row until its window is there
+        return self._pacing.piece_of(*loading.result().rows.between(start, stop))
 
     def _make(self, piece: _BatchPiece) -> tuple[Any, _Assembly | None, str | None]:
         """Return the piece's rows, its assembly if this is the last piece of that, and any warning."""
-        plan, (window, epoch, start, stop, assembly, first) = self._plan, piece
-        loaded, delivery, repeats, warning = window.result()
-        indices = delivery[start:stop]
+        plan, (window, epoch, start, stop, assembly, first, _) = self._plan, piece
+        rows, repeats, warning = window.result()
+        loaded, indices = rows.between(start, stop)
         places = assembly.places(first) if plan.batch_size and not plan.transform else anywhere
         if plan.take_cropped or plan.transform:
             visits = Visits(plan.shuffle.seed, epoch, loaded.ids[indices], repeats[start:stop])
@@ -259,18 +292,5 @@ class _Stream:
         )
         if plan.transform:
             made = transform_rows(plan.transform, plan.fields, made, visits, loaded, indices)
+        self._pacing.measure(made, len(indices))
         return made, assembly if first + len(indices) == assembly.rows else None, None if start else warning
-
-
-def _piece_rows_and_ahead(plan: Plan) -> tuple[int, int]:
-    """Return the most rows in a piece, and how many pieces are started before they are needed."""
-    cells = [fixed_cell(field) for field in plan.view.fields if not is_scalar(field)]
-    if all(cells) and not (plan.take_cropped or plan.transform):  # there is only copying to do
-        row_bytes = 1 + sum(cell.data_bytes for cell in cells if cell)
-        rows = plan.batch_size or max(1, min(_MAX_ROWS_PER_COPY, _WORTH_A_THREAD // row_bytes))
-        return rows, min(plan.threads, 2) if rows * row_bytes > _WORTH_A_THREAD else 0
-    most = _CROPPED_PIECE_ROWS if plan.take_cropped and not plan.transform else _DECODED_PIECE_ROWS
-    if plan.take_cropped:
-        most = min(most, 1 + _CROPPED_PIECE_BYTES // plan.view.row_bytes)
-    rows = min(plan.schedule.step_rows, most)
-    return rows, plan.threads and max(2 * plan.threads, 2 * plan.schedule.step_rows // rows)

@@ -46,6 +46,10 @@ class PendingCall(Generic[T]):
             self._error = error
         self._done.set()
 
+    @property
+    def has_succeeded(self) -> bool:
+        return self._done.is_set() and self._error is None
+
     def result(self) -> T:
         if not self._done.is_set():
             self._done.wait()

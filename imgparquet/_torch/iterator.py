@@ -1,9 +1,13 @@
 """One pass over a loader: it delivers every planned batch, or raises."""
 
+import os
+import shutil
+import tempfile
 import threading
 import traceback
 import weakref
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from itertools import count, repeat
 from typing import Any
 
@@ -55,9 +59,27 @@ class Workers:
             return self._delivery.feed(_keeping(iter(inner), borrower, lock))
 
     def _new_loader(self, *, persistent: bool) -> DataLoader:
-        steps = Steps(self._delivery.plan, shares_cores=self._shares_cores, allocate=self._delivery.allocate)
+        plan = self._delivery.plan
+        fetches = any(not (source.is_local or source.remote) for source in plan.view.sources)
+        scratch = _new_scratch() if fetches and self._options["num_workers"] > 1 else None
+        steps = Steps(
+            plan, shares_cores=self._shares_cores, allocate=self._delivery.allocate, scratch=scratch
+        )
+        if scratch:
+            weakref.finalize(steps, _remove_scratch, scratch, os.getpid())
         options = self._options | {"persistent_workers": persistent}
         return DataLoader(steps, batch_sampler=_Tickets(), collate_fn=uncollated, **options)
+
+
+def _new_scratch() -> str | None:
+    with suppress(OSError):  # each worker then fetches for itself
+        return tempfile.mkdtemp(prefix="imgparquet-")
+    return None
+
+
+def _remove_scratch(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # a forked worker inherits this call
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 class _Tickets:

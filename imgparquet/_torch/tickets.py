@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 from torch.utils.data import Dataset, get_worker_info
 
+from imgparquet._read.io.cache import Team
 from imgparquet._read.io.cells import Allocate
 from imgparquet._read.order.schedule import Schedule
 from imgparquet._read.order.tape import Shuffle
@@ -56,9 +57,12 @@ def uncollated(batch: Any) -> Any:
 
 
 class Steps(Dataset):
-    """`allocate` serves the main process. Workers use shared memory."""
+    """`allocate` serves the main process. Workers use shared memory, and share what they fetch in `scratch`."""
 
-    def __init__(self, plan: Plan, *, shares_cores: bool, allocate: Allocate | None = None) -> None:
+    def __init__(
+        self, plan: Plan, *, shares_cores: bool, allocate: Allocate | None = None, scratch: str | None = None
+    ) -> None:
+        self._scratch = scratch
         self.plan, self.shares_cores, self._allocate = plan, shares_cores, allocate
         self._borrower_id = b""
 
@@ -85,13 +89,14 @@ class Steps(Dataset):
             plan = replace(plan, threads=max(1, plan.threads // stride))
         self._lender = Lender(ticket.borrower_id, stride) if worker else None
         allocate = self._lender.allocate if self._lender else self._allocate
-        self._stream = stream(plan, first=ticket.step, stride=stride, allocate=allocate)
+        team = Team(stride, self._scratch) if stride > 1 else None
+        self._stream = stream(plan, first=ticket.step, stride=stride, allocate=allocate, team=team)
         self._borrower_id = ticket.borrower_id
 
     def __reduce__(self) -> tuple[Any, ...]:
         # So that a transform may be a lambda, or come from a notebook, under spawn too.
-        return _unpickled, (cloudpickle.dumps(self.plan), self.shares_cores)
+        return _unpickled, (cloudpickle.dumps(self.plan), self.shares_cores, self._scratch)
 
 
-def _unpickled(plan: bytes, shares_cores: bool) -> Steps:
-    return Steps(pickle.loads(plan), shares_cores=shares_cores)
+def _unpickled(plan: bytes, shares_cores: bool, scratch: str | None) -> Steps:
+    return Steps(pickle.loads(plan), shares_cores=shares_cores, scratch=scratch)

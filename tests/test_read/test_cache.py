@@ -59,8 +59,8 @@ def test_the_cache_keeps_to_its_limit_and_spares_other_files(s3, tmp_path, cache
 def test_what_was_used_longest_ago_goes_first(s3, tmp_path, monkeypatch):
     ds = open_place(s3, cache_dir=tmp_path, cache_mb=0.38).select("image")
     fetches = record_fetches(monkeypatch)
-    for row in (0, 15, 25, 0, 35):
-        ds[row]
+    for row in (0, 10, 20, 0, 30):
+        ds[row : row + 9]
     fetches.clear()
     ds[0]
     assert fetches == []

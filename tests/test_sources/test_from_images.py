@@ -6,6 +6,7 @@ import stat
 import subprocess
 import sys
 import threading
+import tracemalloc
 import unicodedata
 
 import fsspec
@@ -369,3 +370,20 @@ def test_a_build_with_a_label_table_does_not_import_pandas(pets, tmp_path):
         "print(len(ds), 'pandas' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "3 False\n"
+
+
+def test_originals_with_small_thumbnails_are_weighed_by_their_files(tmp_path):
+    (tmp_path / "in").mkdir()
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (600, 600, 3), np.uint8)).save(
+        tmp_path / "0.bmp"
+    )
+    for number in range(60):
+        os.link(tmp_path / "0.bmp", tmp_path / "in" / f"{number}.bmp")
+    source = ip.from_images(tmp_path / "in", store="original", size=8)
+    for name, rows in (("plain", source), ("mapped", source.map(lambda row: row))):
+        tracemalloc.start()
+        try:
+            ds = ip.write_dataset(rows, tmp_path / name, num_files=1, row_group_mb=2, scheduler="sync")
+            assert len(ds) == 60 and tracemalloc.get_traced_memory()[1] < 30 * 2**20  # of 62
+        finally:
+            tracemalloc.stop()

@@ -4,10 +4,13 @@ import functools
 import importlib
 import logging
 import re
+import struct
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from math import prod
 
-from imgparquet._images.options import DecodeOptions
+from imgparquet._images.options import DEFAULT_MAX_PIXELS, DecodeOptions
 from imgparquet._images.raster import Raster, admitted, explain, has_memory_for, is_environment_error
 from imgparquet.errors import ImageError
 
@@ -27,6 +30,7 @@ _FORMATS = {
 }
 # The decoders of the others may fail for lack of memory in the same words as for damage.
 _SAY_WHEN_MEMORY_RUNS_OUT = ("JPEG", "PNG", "BMP", "Netpbm")
+_NO_PIXELS = DecodeOptions(size=None, fit="crop", color="native", exif=False, max_pixels=0)
 _SIGNATURES = re.compile(
     b"|".join(b"(?P<%b>%b)" % (name.encode(), signature) for name, (signature, _) in _FORMATS.items()),
     re.DOTALL,
@@ -75,6 +79,20 @@ def read_raster(
     if not raster.pixels.size:
         raise ImageError("the image has no pixels")
     return raster
+
+
+def pixels_in(data: memoryview) -> int:
+    """Return how many pixels a file's header announces, without decoding any; 0 if it is unreadable."""
+    admitted.pixels = 0
+    with suppress(Exception):  # decoding it will say what is wrong
+        if data[:4] == b"\x89PNG":
+            return min(prod(struct.unpack_from(">II", data, 16)), DEFAULT_MAX_PIXELS)
+        if data[:2] == b"\xff\xd8":
+            from simplejpeg import decode_jpeg_header
+
+            return prod(decode_jpeg_header(data, strict=False)[:2])
+        read_raster(data, _NO_PIXELS)  # every reader checks the limit first, which notes the size
+    return min(admitted.pixels, DEFAULT_MAX_PIXELS)
 
 
 def _read(format_name: str, data: bytes, options: DecodeOptions, as_mask: bool) -> Raster:

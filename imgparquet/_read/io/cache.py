@@ -11,18 +11,26 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_128_hexdigest
 
 from imgparquet._format.manifest import DataFile
 from imgparquet._fs.folder import Url
+from imgparquet._fs.mounts import is_safe_to_map
+from imgparquet._fs.retry import temporary_file_error
 from imgparquet._fs.urls import open_folder
 from imgparquet._read.io.layout import Range
-from imgparquet._read.io.row_groups import MakeFetcher, RemoteFetcher, RowGroups, Want, map_file
+from imgparquet._read.io.row_groups import (
+    MakeFetcher,
+    RemoteFetcher,
+    RowGroups,
+    Want,
+    map_file,
+)
 from imgparquet._read.threads import Pool
 from imgparquet.errors import ImgParquetError, ImgParquetWarning, OptionError
 
@@ -31,17 +39,26 @@ _OWN_NAME = re.compile(r"[0-9a-f]{32}\.(chunk|draft)")
 _LEDGER = "imgparquet-cache-size"
 _POLL_SECONDS = 0.002
 _FULL_AFTER_EVICTION = 0.9  # so that the folder is not listed for every new entry
+_WORTH_A_CHUNK = 0.5  # of its bytes
+_WORTH_SHARING = 1.25
+_WORTH_AN_ENTRY = 2**16  # bytes
+_SCRATCH_WINDOWS = 2
+_LEAST_SCRATCH_BYTES = 2**28
 
 
 @dataclass(frozen=True)
 class Cache:
     folder: str
     limit: int  # bytes
+    is_scratch: bool = False  # it only passes chunks from one process to others
+
+    def has(self, key: str) -> bool:
+        return os.path.exists(f"{self._stem(key)}.chunk")
 
     def get(self, key: str, fetch: Callable[[], bytes]) -> np.ndarray:
         """Return an entry's bytes, fetching them if it is absent or damaged."""
-        stem = os.path.join(self.folder, xxh3_128_hexdigest(os.fsencode(key)))
-        if (found := _sound_entry(stem)) is not None:
+        stem = self._stem(key)
+        if (found := self._entry(stem)) is not None:
             return found
         data = None
         try:
@@ -49,7 +66,7 @@ class Cache:
             # Ranks and loader workers want the same chunks at the same time; one of them fetches.
             try:
                 with _locked(stem):
-                    if (found := _sound_entry(stem)) is not None:
+                    if (found := self._entry(stem)) is not None:
                         return found
                     data = fetch()
                     self._add(stem, data)
@@ -59,10 +76,22 @@ class Cache:
             raise
         except OSError as error:
             message = (
-                f"Could not write to cache_dir {self.folder!r}: {error.strerror}. Reading on without it."
+                f"{temporary_file_error(error)} Until then, each worker fetches for itself."
+                if self.is_scratch
+                else f"Could not write to cache_dir {self.folder!r}: {error.strerror}. Reading on without it."
             )
             warnings.warn(message, ImgParquetWarning, stacklevel=1)
         return np.frombuffer(fetch() if data is None else data, np.uint8)
+
+    def _stem(self, key: str) -> str:
+        return os.path.join(self.folder, xxh3_128_hexdigest(os.fsencode(key)))
+
+    def _entry(self, stem: str) -> np.ndarray | None:
+        return _sound_entry(stem, self._load)
+
+    @cached_property
+    def _load(self) -> Callable[[str], np.ndarray]:
+        return map_file if is_safe_to_map(self.folder) else _read_file
 
     def _add(self, stem: str, data: bytes) -> None:
         size = len(data) + _CHECKSUM_BYTES
@@ -105,20 +134,59 @@ class Cache:
 
 
 class CachedFetcher(RemoteFetcher):
-    """Fetches whole column chunks, so that any later choice of rows finds them."""
+    """Fetches whole column chunks, so that any later choice of rows finds them.
 
-    is_mapped = True
+    Of a dataset that is larger than the cache, chunks would be evicted before their other rows are wanted.
+    It then fetches a chunk only if `sharers` like itself want much of it, and otherwise just the cells.
+    """
 
-    def __init__(self, source: RowGroups, requests: Pool, *, cache: Cache) -> None:
+    takes_whole_chunks = True
+
+    def __init__(self, source: RowGroups, requests: Pool, *, cache: Cache, sharers: int = 1) -> None:
         super().__init__(source, requests)
-        self._cache = cache
+        self._cache, self._sharers = cache, sharers
+        self._fits = source.file_bytes <= cache.limit and not cache.is_scratch
+        self._not_kept: set[str] = set()
 
     def read(self, file: DataFile, start: int, end: int) -> Any:
-        key = f"{self._folder.url} {file.path} {file.checksum or self._snapshot.id} {start} {end}"
-        return self._cache.get(key, lambda: RemoteFetcher.read(self, file, start, end))
+        key, fetch = self._key(file, start, end), partial(RemoteFetcher.read, self, file, start, end)
+        return fetch() if key in self._not_kept else self._cache.get(key, fetch)
 
-    def _ranges(self, wants: list[Want]) -> list[Range]:
-        return sorted({want.chunk for want in wants})
+    def _ranges(self, file: DataFile, wants: list[Want]) -> list[Range]:
+        return sorted({part for want in wants for part in self._parts(file, want)})
+
+    def _parts(self, file: DataFile, want: Want) -> list[Range]:
+        if self._fits or want.cells is None or self._cache.has(self._key(file, *want.chunk)):
+            return [want.chunk]
+        parts = super()._ranges(file, [want])
+        share = self._sharers * sum(end - start for start, end in parts) / (want.chunk[1] - want.chunk[0])
+        # A scratch cache serves no later epoch, so it pays only where the sharers' ranges overlap.
+        if share >= (_WORTH_SHARING if self._cache.is_scratch else _WORTH_A_CHUNK):
+            return [want.chunk]
+        least = float("inf") if self._cache.is_scratch else _WORTH_AN_ENTRY
+        self._not_kept.update(self._key(file, start, end) for start, end in parts if end - start < least)
+        return parts
+
+    def _key(self, file: DataFile, start: int, end: int) -> str:
+        return f"{self._folder.url} {file.path} {file.checksum or self._snapshot.id} {start} {end}"
+
+
+class Team(NamedTuple):
+    """Processes on one machine that each read some rows of the same windows, and a folder for what they fetch."""
+
+    size: int
+    folder: str | None
+
+    def fetcher(self, source: RowGroups, window_bytes: int) -> MakeFetcher | None:
+        """Return what makes each member fetch through one cache: the dataset's, or else the team's own."""
+        if source.remote:
+            return partial(source.remote, sharers=self.size)  # type: ignore[call-arg]
+        if self.folder is None or self.size == 1:
+            return None
+        cache = Cache(
+            self.folder, max(_SCRATCH_WINDOWS * window_bytes, _LEAST_SCRATCH_BYTES), is_scratch=True
+        )
+        return partial(CachedFetcher, cache=cache, sharers=self.size)
 
 
 def open_cache(cache_dir: Url, limit: int) -> MakeFetcher:
@@ -135,12 +203,16 @@ def open_cache(cache_dir: Url, limit: int) -> MakeFetcher:
     return partial(CachedFetcher, cache=Cache(path, limit))
 
 
-def _sound_entry(stem: str) -> np.ndarray | None:
+def _read_file(path: str) -> np.ndarray:
+    return np.frombuffer(Path(path).read_bytes(), np.uint8)
+
+
+def _sound_entry(stem: str, load: Callable[[str], np.ndarray]) -> np.ndarray | None:
     path = f"{stem}.chunk"
     try:
-        status, entry = os.stat(path), map_file(path)
+        status, entry = os.stat(path), load(path)
         if len(entry) != status.st_size or not _is_sound(
-            path, status.st_ino, status.st_size, status.st_mtime_ns
+            path, load, status.st_ino, status.st_size, status.st_mtime_ns
         ):
             return None
     except OSError:
@@ -151,9 +223,9 @@ def _sound_entry(stem: str) -> np.ndarray | None:
 
 
 @lru_cache(maxsize=2**14)
-def _is_sound(path: str, *version: int) -> bool:
+def _is_sound(path: str, load: Callable[[str], np.ndarray], *version: int) -> bool:
     """Hash an entry once for each version of it, not once for each row that is read from it."""
-    entry = map_file(path)
+    entry = load(path)
     return xxh3_64_digest(entry[:-_CHECKSUM_BYTES].data) == entry[-_CHECKSUM_BYTES:].tobytes()
 
 

@@ -4,7 +4,7 @@ A cell is known by its address. That makes a batch one NumPy gather, however man
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from math import prod
 from typing import Any
@@ -25,6 +25,10 @@ Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
 # From this size a copy per cell costs no more than a gather, and other threads can run meanwhile.
 _LARGE_CELL = 2**14
+
+
+class Mapped(np.ndarray):
+    """The bytes of a mapped file, which take none of the process's own memory."""
 
 
 def address_of(buffer: np.ndarray) -> int:
@@ -61,6 +65,19 @@ class Cells:
     @property
     def nbytes(self) -> int:
         return int(self._sizes.sum())
+
+    @property
+    def held_bytes(self) -> int:
+        return 0 if all(isinstance(buffer, Mapped) for buffer in self._buffers) else self.nbytes
+
+    def weights(self, indices: np.ndarray | slice) -> np.ndarray:
+        return np.maximum(self._sizes[indices], 0)
+
+    def packed(self, indices: np.ndarray) -> tuple[Any, Callable[..., "Cells"]]:
+        """Return these cells as arguments that pickle, and what makes cells of those again."""
+        cells = self.select(indices).detached()
+        starts = cells._addresses - address_of(cells._buffers[0])
+        return (np.asarray(cells._buffers[0]), starts, cells._sizes), partial(Cells.inside, self._field)
 
     def select(self, indices: np.ndarray) -> "Cells":
         return Cells(self._field, self._buffers, self._addresses[indices], self._sizes[indices])

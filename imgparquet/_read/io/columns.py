@@ -1,7 +1,8 @@
 """Columns in memory, between the file and the batch. Images stay encoded until a batch takes them."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -21,7 +22,6 @@ from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.unischema import UnischemaField, is_scalar
 from imgparquet.errors import DamagedDatasetError
 
-_OBJECT_BYTES = 100  # about what a short string takes
 _MAX_ARRAY_BYTES = 2**30  # Arrow's offsets overflow at twice this
 _MAX_TEXT_WIDTH = 256
 
@@ -59,7 +59,19 @@ class Scalars:
 
     @property
     def nbytes(self) -> int:
-        return len(self._values) * _OBJECT_BYTES if self._values.dtype == object else self._values.nbytes
+        objects = sum(map(sys.getsizeof, self._values)) if self._values.dtype == object else 0
+        return self._values.nbytes + objects
+
+    held_bytes = nbytes
+
+    def weights(self, indices: np.ndarray | slice) -> Any:
+        if self._values.dtype != object:
+            return self._values.itemsize
+        return self._values.itemsize + np.fromiter(map(sys.getsizeof, self._values[indices]), np.int64)
+
+    def packed(self, indices: np.ndarray) -> tuple[Any, Callable[..., "Scalars"]]:
+        part = self.select(indices)
+        return (part._values, part.nulls), Scalars
 
     def null_mask(self) -> np.ndarray:
         return np.zeros(len(self._values), bool) if self.nulls is None else self.nulls
@@ -92,6 +104,16 @@ class Nested:
     @property
     def nbytes(self) -> int:
         return sum(chunk.nbytes for chunk in self._chunks)
+
+    held_bytes = nbytes
+
+    def weights(self, indices: np.ndarray | slice) -> np.ndarray:
+        means = [chunk.nbytes // len(chunk) for chunk in self._chunks]
+        return np.repeat(means, np.diff(self._bounds))[indices]
+
+    def packed(self, indices: np.ndarray) -> tuple[Any, Callable[..., "Nested"]]:
+        # A slice would pickle with all of its array.
+        return ([pa.concat_arrays([cells]) for cells in self._pick(indices)],), partial(Nested, self._field)
 
     def select(self, indices: np.ndarray) -> "Nested":
         return Nested(self._field, self._pick(indices))
@@ -135,9 +157,39 @@ class Loaded:
     def __init__(self, source: RowSource, rows: np.ndarray, columns: dict[str, Stored]) -> None:
         self._source, self.rows, self.columns = source, rows, columns
 
+    @classmethod
+    def joined(cls, parts: Sequence["Loaded"]) -> "Loaded":
+        if len(parts) == 1:
+            return parts[0]
+        columns = {name: join_stored([part.columns[name] for part in parts]) for name in parts[0].columns}
+        return cls(parts[0]._source, np.concatenate([part.rows for part in parts]), columns)
+
     @cached_property
     def ids(self) -> np.ndarray:
         return self._source.row_ids(self.rows)
+
+    @cached_property
+    def held_bytes(self) -> int:
+        """What the rows take of the process's own memory."""
+        return sum(column.held_bytes for column in self.columns.values())
+
+    def row_weights(self) -> np.ndarray:
+        ones = np.ones(len(self.rows), np.int64)
+        return sum((column.weights(slice(None)) for column in self.columns.values()), ones)
+
+    def only(self, names: Iterable[str]) -> "Loaded":
+        return Loaded(self._source, self.rows, {name: self.columns[name] for name in names})
+
+    def packed(self, indices: np.ndarray) -> tuple[Any, Callable[[Any], "Loaded"]]:
+        """Return some rows as a value that pickles, and what makes rows of that again."""
+        source, rows = self._source, self.rows[indices]
+        packed = {name: column.packed(indices) for name, column in self.columns.items()}
+        makers = {name: make for name, (_, make) in packed.items()}
+
+        def unpack(columns: dict[str, Any]) -> Loaded:
+            return Loaded(source, rows, {name: makers[name](*columns[name]) for name in makers})
+
+        return {name: arguments for name, (arguments, _) in packed.items()}, unpack
 
     def name_row(self, index: int) -> str:
         return self._source.name_row(int(self.rows[index]))

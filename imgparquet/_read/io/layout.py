@@ -73,6 +73,11 @@ class Layout:
             ranges.append((start, start + chunk.total_compressed_size))
         return ranges
 
+    def decompressed_bytes(self, group: int, name: str) -> int:
+        return sum(
+            self._groups[group].column(leaf).total_uncompressed_size for leaf in self.leaves.get(name, ())
+        )
+
     def cells(self, group: int, field: UnischemaField) -> tuple[np.ndarray, np.ndarray] | None:
         """Return where each cell starts in the file, and its size; None if only Parquet can tell."""
         if self._foreign is not None or not has_direct_layout(field):

@@ -1,21 +1,31 @@
 """Loading rows: by direct access where a column chunk allows it, else through Parquet."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Self
 
 import numpy as np
 
 from imgparquet._format.manifest import DataFile
-from imgparquet._read.io.cells import Cells
+from imgparquet._read.io.cells import Cells, Mapped
 from imgparquet._read.io.columns import Loaded, Scalars, Stored, equal_neighbours, from_arrow, join_stored
 from imgparquet._read.io.layout import LENGTH_BYTES, Layout
-from imgparquet._read.io.row_groups import AnyFetcher, Extents, RowGroups, Want
+from imgparquet._read.io.row_groups import (
+    CELL_GAP,
+    AnyFetcher,
+    Extents,
+    LocalFetcher,
+    MakeFetcher,
+    RemoteFetcher,
+    RowGroups,
+    Want,
+)
 from imgparquet._read.threads import Pool, close_pools
 from imgparquet._schema.unischema import UnischemaField, is_scalar
 
 _CONCURRENT_ROW_GROUPS = 16
 _CONCURRENT_REQUESTS = 32
+_LEAST_BYTES_ON_THE_WAY = 2**25
 _WORTH_A_MAPPING = 2**16  # bytes; a process has only so many mappings
 _WORTH_KEEPING = 0.75  # of a buffer; if less of it is wanted, that part is copied out
 _FOOTER_GROWTH = 10  # once parsed
@@ -26,15 +36,25 @@ class RowLoader:
     """Fetches just what is asked for, and remembers only footers.
 
     `threads` decompress local files. Remote ones always get threads, since those mostly wait.
+    `fetcher_for` says how those are fetched.
     """
 
     def __init__(
-        self, source: RowGroups, columns: Sequence[str], *, threads: int = 0, verify: bool = False
+        self,
+        source: RowGroups,
+        columns: Sequence[str],
+        *,
+        threads: int = 0,
+        verify: bool = False,
+        fetcher_for: Callable[[RowGroups], MakeFetcher | None] = lambda source: source.remote,
     ) -> None:
         self._source, self._verify = source, verify
         self._fields = [source.schema.fields[name] for name in columns]
-        self._reading = Pool(threads if source.is_local else _CONCURRENT_ROW_GROUPS)
-        self._requests = Pool(_CONCURRENT_REQUESTS)
+        self._maps = source.can_map()
+        self._remote = RemoteFetcher if source.is_local else fetcher_for(source) or RemoteFetcher
+        self._threads = threads if source.is_local else _CONCURRENT_ROW_GROUPS
+        self._reading = Pool(self._threads)
+        self._requests = Pool(0 if source.is_local else _CONCURRENT_REQUESTS)
         self.pools = (self._reading, self._requests)
 
     def __enter__(self) -> Self:
@@ -45,32 +65,67 @@ class RowLoader:
 
     def load(self, rows: np.ndarray) -> Loaded:
         """Fetch one or more rows. Those of one row group should be neighbours."""
+        return next(self.runs(rows, None))
+
+    def runs(self, rows: np.ndarray, limit: int | None) -> Iterator[Loaded]:
+        """Like `load`, but yield the rows so far whenever they take more than `limit` bytes of memory."""
         source, groups = self._source, self._source.groups_of(rows)
         wanted = [(int(groups[part.start]), rows[part]) for part in equal_neighbours(groups)]
-        # A fetcher of its own lets the mappings that are not kept end with the rows.
-        fetcher = source.fetcher(self._requests)
-        if not source.is_local and len(wanted) > 1:
-            self.layouts([group for group, _ in wanted])
-        # Mapping is all Python, which threads would only slow down.
-        here = source.is_local and (len(wanted) == 1 or self._is_direct(fetcher, wanted[0][0]))
-        parts = self._reading.map(lambda one: self._load_group(fetcher, *one), wanted, here=here)
-        columns = {field.name: join_stored([part[field.name] for part in parts]) for field in self._fields}
-        return Loaded(source, rows, columns)
+        parts: list[dict[str, Stored]] = []
+        first = stop = held = 0
+        for (_, own), part in zip(wanted, self._parts(wanted, limit), strict=True):
+            parts.append(part)
+            stop += len(own)
+            if limit is not None and stop < len(rows):
+                held += sum(column.held_bytes for column in part.values())
+            if stop == len(rows) or (limit is not None and held > limit):
+                names = [field.name for field in self._fields]
+                yield Loaded(source, rows[first:stop], _joined(parts, names))
+                first, held = stop, 0
 
     def layouts(self, groups: Sequence[int]) -> dict[str, Layout]:
         """Return the layout of these row groups' files, by path."""
         files = {file.path: file for file, _ in map(self._source.locate, groups)}
-        read = partial(self._layout, self._source.fetcher(self._requests))
-        layouts = self._requests.map(read, list(files.values()), here=self._source.is_local)
+        layouts = self._requests.map(partial(self._layout, self._fetcher()), list(files.values()))
         return dict(zip(files, layouts, strict=True))
 
-    def _is_direct(self, fetcher: AnyFetcher, group: int) -> bool:
-        file, number = self._source.locate(group)
+    def is_direct(self, row: int) -> bool:
+        """Whether a row's cells can be read without the others of its row group."""
+        file, number = self._source.locate(int(self._source.groups_of(row)))
         if self._verify or not (arrays := [field for field in self._fields if not is_scalar(field)]):
             return not self._verify
-        layout = self._layout(fetcher, file)
+        layout = self._layout(self._fetcher(), file)
         with self._source.reading(file):
             return all(field.name in layout.leaves and layout.cells(number, field) for field in arrays)
+
+    def _fetcher(self) -> AnyFetcher:
+        # A fetcher for each load lets the mappings that are not kept end with the rows.
+        return LocalFetcher(self._source.folder) if self._maps else self._remote(self._source, self._requests)
+
+    def _parts(self, wanted: list[tuple[int, np.ndarray]], limit: int | None) -> Iterator[dict[str, Stored]]:
+        """Yield each row group's columns, while the next ones are on their way."""
+        fetcher = self._fetcher()
+
+        def load(one: tuple[int, np.ndarray]) -> dict[str, Stored]:
+            return self._load_group(fetcher, *one)
+
+        if not self._source.is_local and len(wanted) > 1:
+            self.layouts([group for group, _ in wanted])
+        is_direct = len(wanted) > 1 and self.is_direct(wanted[0][1][0])
+        # Mapping is all Python, which threads would only slow down.
+        if len(wanted) == 1 or not self._threads or (is_direct and self._source.is_local):
+            return (self._reading.map(load, [one])[0] for one in wanted)
+        if limit is None:
+            return iter(self._reading.map(load, wanted))
+        takes_cells = is_direct and not getattr(fetcher, "takes_whole_chunks", False)
+
+        def cost(one: tuple[int, np.ndarray]) -> int:
+            (file, number), rows = self._source.locate(one[0]), len(one[1])
+            layout = self._layout(fetcher, file)
+            size = sum(layout.decompressed_bytes(number, field.name) for field in self._fields)
+            return min(size, rows * (size // file.row_groups[number] + CELL_GAP)) if takes_cells else size
+
+        return self._reading.map_ahead(load, wanted, max(limit // 2, _LEAST_BYTES_ON_THE_WAY), cost)
 
     def _layout(self, fetcher: AnyFetcher, file: DataFile) -> Layout:
         layout = self._source.recent.get(file.path)
@@ -124,7 +179,8 @@ class RowLoader:
         extents = fetcher.fetch(file, wants)
 
         direct: dict[str, Stored] = {}
-        least = _WORTH_A_MAPPING if fetcher.is_mapped else sum(map(len, extents.buffers)) * _WORTH_KEEPING
+        own = sum(len(buffer) for buffer in extents.buffers if not isinstance(buffer, Mapped))
+        least = own * _WORTH_KEEPING if own else _WORTH_A_MAPPING
         for field in fields:
             if field.name in located and (found := _direct_cells(field, extents, *located[field.name])):
                 direct[field.name] = (
@@ -161,16 +217,23 @@ class KeepingLoader(RowLoader):
         columns = {name: chunk.select(inside) for name, chunk in kept.items() if chunk}
         if not (unread := [field for field in fields if field.name not in columns]):
             return columns
-        direct, decompressed = self._read(fetcher, group, unread, None if source.is_local else inside)
+        direct, decompressed = self._read(fetcher, group, unread, None if self._maps else inside)
         for name, cells in direct.items():
-            if source.is_local:
+            if self._maps:
                 recent.put((group, name, stamp), cells, _BYTES_PER_MAPPED_CELL * int(source.counts[group]))
-            columns[name] = cells.select(inside) if source.is_local else cells
+            columns[name] = cells.select(inside) if self._maps else cells
         for name, chunk in decompressed.items():
             if self._keeps_decompressed or isinstance(chunk, Scalars):
                 recent.put((group, name, stamp), chunk, chunk.nbytes)
             columns[name] = _part_of(chunk, inside)
         return columns
+
+
+def _joined(parts: list[dict[str, Stored]], names: list[str]) -> dict[str, Stored]:
+    """Join the parts' columns, and empty the list."""
+    columns = {name: join_stored([part.pop(name) for part in parts]) for name in names}
+    parts.clear()
+    return columns
 
 
 def _part_of(chunk: Stored, inside: np.ndarray) -> Stored:

@@ -58,6 +58,12 @@ class Concatenation:
         ]
         return xxh3_128_hexdigest(ascii(members).encode())
 
+    @cached_property
+    def resized(self) -> set[str]:
+        """The columns whose shape is not the same in all members."""
+        fields = (field for member in self.members for field in member.source.schema.fields.values())
+        return {own.name for own in fields if own.shape != self.schema.fields.get(own.name, own).shape}
+
     def groups_of(self, rows: Any) -> Any:
         return self.bounds.searchsorted(rows, side="right") - 1
 
@@ -135,7 +141,30 @@ class MembersLoader:
     def load(self, rows: np.ndarray) -> Loaded:
         runs = [(self._source.members[n], self._loader(n), own) for n, own in self._source.runs(rows)]
         loads = self._side_by_side.map(lambda run: (run[0], run[1].load(run[2])), runs)
-        return Loaded(self._source, rows, {field.name: _joined(field, loads) for field in self._fields})
+        return Loaded(
+            self._source, rows, {field.name: _joined(self._source, field, loads) for field in self._fields}
+        )
+
+    def runs(self, rows: np.ndarray, limit: int) -> Iterator[Loaded]:
+        """Yield the rows a member at a time, or less where they take much of `limit` bytes."""
+
+        def start(run: tuple[int, Iterator[Loaded]]) -> tuple[int, list[Loaded], Iterator[Loaded]]:
+            return run[0], [next(run[1])], run[1]
+
+        runs = [
+            (n, self._loader(n).runs(own, limit // _CONCURRENT_MEMBERS)) for n, own in self._source.runs(rows)
+        ]
+        first, ahead = 0, 0 if self._source.is_local else _CONCURRENT_MEMBERS - 1
+        for number, started, rest in self._side_by_side.map_ahead(start, runs, ahead):
+            while own := started.pop() if started else next(rest, None):
+                loads, stop = [(self._source.members[number], own)], first + len(own.rows)
+                columns = {field.name: _joined(self._source, field, loads) for field in self._fields}
+                yield Loaded(self._source, rows[first:stop], columns)
+                first = stop
+
+    def is_direct(self, row: int) -> bool:
+        [(number, own)] = self._source.runs(np.array([row]))
+        return self._loader(number).is_direct(int(own[0]))
 
     def _loader(self, number: int) -> RowLoader:
         if number not in self._loaders:
@@ -156,6 +185,26 @@ class Mixed:
 
     def __init__(self, field: UnischemaField, parts: list[MemberCells], counts: list[int]) -> None:
         self._field, self._parts, self._bounds = field, parts, bounds_of(np.array(counts))
+
+    @classmethod
+    def joined(cls, columns: Sequence["Mixed"]) -> "Mixed":
+        counts = [count for column in columns for count in np.diff(column._bounds).tolist()]
+        return cls(columns[0]._field, [part for column in columns for part in column._parts], counts)
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(part.cells.held_bytes for part in self._parts)
+
+    def weights(self, indices: np.ndarray | slice) -> np.ndarray:
+        return np.concatenate([part.cells.weights(slice(None)) for part in self._parts])[indices]
+
+    def packed(self, indices: np.ndarray) -> tuple[Any, Callable[..., "Mixed"]]:
+        """Only a column of one member's run is ever packed."""
+        field, count, [(own_field, cells, numbers)] = self._field, len(indices), self._parts
+        arguments, make = cells.packed(indices)
+        return arguments, lambda *given: Mixed(
+            field, [MemberCells(own_field, make(*given), numbers)], [count]
+        )
 
     def by_part(self, indices: np.ndarray) -> Iterator[tuple[MemberCells, np.ndarray, np.ndarray]]:
         """Yield each part that holds any of these cells, their places in `indices`, and its indices of them."""
@@ -202,7 +251,7 @@ def _decoded(part: MemberCells, indices: np.ndarray) -> Column:
     return renumbered(values, numbers)
 
 
-def _joined(field: UnischemaField, loads: list[tuple[Member, Loaded]]) -> Any:
+def _joined(source: Concatenation, field: UnischemaField, loads: list[tuple[Member, Loaded]]) -> Any:
     name = field.name
     if is_scalar(field):
         return join_stored([_scalars(field, member, loaded) for member, loaded in loads])
@@ -210,7 +259,7 @@ def _joined(field: UnischemaField, loads: list[tuple[Member, Loaded]]) -> Any:
         MemberCells(member.source.schema.fields[name], loaded.columns[name], member.numbers.get(name))
         for member, loaded in loads
     ]
-    if isinstance(field.codec, MixedCodec) or any(part.field.shape != field.shape for part in parts):
+    if isinstance(field.codec, MixedCodec) or name in source.resized:
         return Mixed(field, parts, [len(loaded.rows) for _, loaded in loads])
     return join_stored([part.cells for part in parts])
 

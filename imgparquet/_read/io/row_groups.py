@@ -1,6 +1,7 @@
 """A snapshot's row groups: where they lie, and getting their bytes by memory map or by range requests."""
 
 import os
+import sys
 import threading
 from bisect import bisect_right
 from collections import OrderedDict
@@ -16,20 +17,26 @@ import pyarrow as pa
 from imgparquet._format.manifest import DataFile
 from imgparquet._format.snapshot import Snapshot, latest_snapshot
 from imgparquet._fs.folder import Folder
+from imgparquet._fs.mounts import is_safe_to_map
 from imgparquet._fs.ranges import RangeFile
 from imgparquet._fs.retry import with_retries
+from imgparquet._read.io.cells import Mapped
 from imgparquet._read.io.layout import LENGTH_BYTES, Range
 from imgparquet._read.order.tape import bounds_of
 from imgparquet._read.threads import Pool
 from imgparquet._schema.unischema import fixed_cell
 from imgparquet.errors import DamagedDatasetError, ImgParquetError, NotFoundError, StorageError
 
+if sys.platform != "win32":
+    import resource
+
 _REMEMBERED_BYTES = 2**28
 _LEAST_ENTRY_BYTES = 2**15  # which also bounds the mappings that entries keep alive
 _MAX_MAPPED_BYTES = 2**36  # page tables take 1/512 of what is mapped, and cannot be reclaimed
+_SHARE_OF_ADDRESS_SPACE = 1 / 32
 _LEAST_ROW_BYTES = 128  # a row's share of a window's own indices
 # Fetching this much that nobody wants costs less than another request.
-_CELL_GAP = 2**17
+CELL_GAP = 2**17
 _CHUNK_GAP = 2**10
 
 
@@ -48,13 +55,16 @@ class RowGroups:
                 f"{folder.url_of()!r} holds no rows to read: no build has committed there. Build it again."
             )
         self.folder, self.snapshot, self.schema = folder, snapshot, snapshot.schema
-        self._remote, self.is_local = remote or RemoteFetcher, folder.local_path() is not None
+        self.remote = remote
+        # A mount of other storage counts as remote. Its files are asked, since they may be links.
+        path = folder.local_path(snapshot.files[0].path if len(snapshot.files) else "")
+        self.is_local = path is not None and is_safe_to_map(path)
         self.counts = snapshot.files.row_groups
         self.bounds = bounds_of(self.counts)
         self._recent = (os.getpid(), Recent())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RowGroups, (self.folder, self.snapshot, self._remote)
+        return RowGroups, (self.folder, self.snapshot, self.remote)
 
     @property
     def recent(self) -> "Recent":
@@ -63,23 +73,25 @@ class RowGroups:
         return self._recent[1]
 
     @cached_property
-    def _file_bytes(self) -> int:
+    def file_bytes(self) -> int:
         return self.snapshot.files.bytes
 
     @property
     def is_worth_mapping(self) -> bool:
         """Whether the files should stay mapped from one epoch or reader to the next."""
-        return self.is_local and self._file_bytes <= _MAX_MAPPED_BYTES
+        return self.is_local and self.file_bytes <= _MAX_MAPPED_BYTES
 
     @property
     def row_bytes(self) -> int:
         """About what a row takes in a window: its share of the files, or more if they are compressed."""
-        stored = self._file_bytes // max(1, int(self.bounds[-1]))
+        stored = self.file_bytes // max(1, int(self.bounds[-1]))
         plain = sum(cell.data_bytes for field in self.schema.fields.values() if (cell := fixed_cell(field)))
         return max(stored, plain, _LEAST_ROW_BYTES)
 
-    def fetcher(self, requests: Pool) -> "AnyFetcher":
-        return LocalFetcher(self.folder) if self.is_local else self._remote(self, requests)
+    def can_map(self) -> bool:
+        """Files are mapped whole, so under `ulimit -v` only those that are a small part of the limit."""
+        limit = _address_space()
+        return self.is_local and (limit is None or self.file_bytes <= limit * _SHARE_OF_ADDRESS_SPACE)
 
     def groups_of(self, rows: Any) -> Any:
         return self.bounds.searchsorted(rows, side="right") - 1
@@ -163,15 +175,21 @@ class Extents(NamedTuple):
     buffers: list[np.ndarray]
 
 
+def _address_space() -> int | None:
+    """Return the limit that `ulimit -v` has set, if any."""
+    if sys.platform == "win32":
+        return None
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
 def map_file(path: str) -> np.ndarray:
     # Arrow's mapping outlives its descriptor, where Python's `mmap` would hold one open.
     with pa.memory_map(os.fsencode(path)) as file:
-        return np.frombuffer(file.read_buffer(), np.uint8)
+        return np.frombuffer(file.read_buffer(), np.uint8).view(Mapped)
 
 
 class LocalFetcher:
-    is_mapped = True
-
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._mapped: WeakValueDictionary[str, np.ndarray] = WeakValueDictionary()
@@ -202,7 +220,7 @@ class LocalFetcher:
 
 
 class RemoteFetcher:
-    is_mapped = False
+    takes_whole_chunks = False
 
     def __init__(self, source: RowGroups, requests: Pool) -> None:
         self._folder, self._snapshot, self._requests = source.folder, source.snapshot, requests
@@ -224,17 +242,17 @@ class RemoteFetcher:
         return data
 
     def fetch(self, file: DataFile, wants: list[Want]) -> Extents:
-        ranges = self._ranges(wants)
+        ranges = self._ranges(file, wants)
         parts = self._requests.map(lambda part: self.read(file, *part), ranges)
-        return Extents([start for start, _ in ranges], [np.frombuffer(part, np.uint8) for part in parts])
+        return Extents([start for start, _ in ranges], [_as_array(part) for part in parts])
 
-    def _ranges(self, wants: list[Want]) -> list[Range]:
+    def _ranges(self, file: DataFile, wants: list[Want]) -> list[Range]:
         ranges = []
         for chunk, cells in wants:
             if cells is None:
                 ranges.append(chunk)
             else:
-                ranges += _coalesced(cells[0] - LENGTH_BYTES, cells[0] + cells[1], _CELL_GAP)
+                ranges += _coalesced(cells[0] - LENGTH_BYTES, cells[0] + cells[1], CELL_GAP)
         starts, ends = np.array(ranges).T
         return _coalesced(starts, ends, _CHUNK_GAP)
 
@@ -260,6 +278,10 @@ class _FetchedFile(RangeFile):
             return super().read(size)
         self.seek(position + size)
         return buffer[start : start + size].data
+
+
+def _as_array(data: Any) -> np.ndarray:
+    return data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
 
 
 def _coalesced(starts: np.ndarray, ends: np.ndarray, gap: int) -> list[Range]:
