@@ -89,6 +89,9 @@ _MODULE_OF = {
 }
 
 _read.dataset_html = lambda ds: _import_module("imgparquet._explore.html").dataset_html(ds)
+_read.contact_sheet = lambda *args, **options: _import_module("imgparquet._explore.sheet").contact_sheet(
+    *args, **options
+)
 
 
 def __getattr__(name: str) -> object:

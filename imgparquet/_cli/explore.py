@@ -1,5 +1,6 @@
 """`imgparquet stats`, `show` and `report`."""
 
+import ast
 import io
 from collections.abc import Callable
 from pathlib import PurePath
@@ -10,8 +11,7 @@ import click
 from imgparquet._cli import console
 from imgparquet._cli.console import print_json, say
 from imgparquet._cli.statistics import print_statistics
-from imgparquet._text import counted, some_of
-from imgparquet.errors import ColumnError, OptionError, SchemaError
+from imgparquet.errors import OptionError
 
 if TYPE_CHECKING:
     from imgparquet._read.dataset import Dataset
@@ -21,10 +21,9 @@ _KINDS = {
     "histograms": "histograms",
     "correlation": "correlation",
     "clusters": "the cluster analysis",
-    "findings": "duplicates and blank images",
+    "findings": "duplicates, near-duplicates and blank images",
 }
 _SHEET_FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg"}
-_MOST_SHEET_PIXELS = 100_000_000
 
 
 def _together(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -74,7 +73,7 @@ _describe_options = _together(
 @console.as_json
 def stats(as_json: bool, **given: Any) -> None:
     """Compute statistics, and find duplicate, blank and leaked images."""
-    _, statistics = _describe(**given)
+    _, _, statistics = _describe(**given)
     (print_json if as_json else print_statistics)(statistics)
 
 
@@ -88,8 +87,8 @@ def report(output: str, **given: Any) -> None:
 
     if PurePath(output).suffix.lower() not in (".html", ".htm"):
         raise OptionError(f"A report is an HTML file, so {output!r} must end in .html.")
-    ds, statistics = _describe(**given)
-    page = report_html(ds, statistics, filters=given["where"], seed=given["seed"])
+    ds, other, statistics = _describe(**given)
+    page = report_html(ds, statistics, against=other, filters=given["where"], seed=given["seed"])
     _save(output, page.encode(), given["storage_options"])
 
 
@@ -101,8 +100,11 @@ def report(output: str, **given: Any) -> None:
 )
 @click.option("--first", is_flag=True, help="Show the first rows, instead of a random sample.")
 @click.option(
-    "--size", type=click.IntRange(16, 1024), default=128, show_default=True, help="Pixels per side."
+    "--size",
+    type=click.IntRange(16, 1024),
+    help="Pixels per side.  [default: 128; 256 with boxes or captions]",
 )
+@click.option("--crop", help='Show what training will see, as in "RandomResizedCrop(224, flip=0.5)".')
 @click.option("--column", help="The image column, where there are several.")
 @click.option("--no-masks", is_flag=True, help="Do not lay masks over the images.")
 @click.option("--font", type=click.Path(exists=True, dir_okay=False), help="A font file, for other scripts.")
@@ -110,34 +112,56 @@ def show(
     output: str,
     count: int,
     first: bool,
-    size: int,
+    size: int | None,
+    crop: str | None,
     column: str | None,
     no_masks: bool,
     font: str | None,
     seed: int,
     **given: Any,
 ) -> None:
-    """Write a contact sheet: images with their class names, and masks laid over them."""
-    from imgparquet._explore.previews import sample_rows, thumbnails
+    """Write a contact sheet: images with their class names, boxes, masks and captions."""
     from imgparquet._explore.sheet import contact_sheet
 
     image_format = _SHEET_FORMATS.get(PurePath(output).suffix.lower())
     if image_format is None:
         raise OptionError(f"A sheet is a PNG or JPEG file, so {output!r} must end in .png or .jpg.")
     ds = _open_view(**given)
-    _check_showable(ds, column)
-    if not len(ds):
-        raise OptionError(
-            f"No row of {ds.url!r} matches {some_of(given['where']) or 'anything'}, so nothing is shown."
-        )
-    rows = range(min(count, len(ds))) if first else sample_rows(ds, count, seed)
-    if len(rows) * size**2 > _MOST_SHEET_PIXELS:
-        raise OptionError(f"A sheet holds up to {_MOST_SHEET_PIXELS:,} pixels. Lower --rows or --size.")
-    tiles = thumbnails(ds, rows, size, column=column, masks=not no_masks)
-    title = " · ".join([str(ds.url), *given["where"], f"{len(rows):,} of {counted(len(ds), 'row')}"])
+    sheet = contact_sheet(
+        ds,
+        count,
+        crop=crop and _parse_crop(crop),
+        seed=seed,
+        size=size,
+        column=column,
+        font=font,
+        first=first,
+        masks=not no_masks,
+        filters=given["where"],
+    )
     buffer = io.BytesIO()
-    contact_sheet(tiles, size, title, font=font).save(buffer, image_format, quality=90)
+    sheet.save(buffer, image_format, quality=90)
     _save(output, buffer.getvalue(), given["storage_options"])
+
+
+def _parse_crop(text: str) -> Any:
+    """Read a crop as it is written in Python. Only literal arguments are taken, and nothing is run."""
+    from imgparquet._read.crops import CenterCrop, RandomCrop, RandomResizedCrop
+
+    kinds: dict[str, Any] = {
+        kind.__name__.lower(): kind for kind in (RandomResizedCrop, RandomCrop, CenterCrop)
+    }
+    try:
+        call: Any = ast.parse(text.strip().removeprefix("ip."), mode="eval").body
+        options = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+        return kinds[call.func.id.lower()](*map(ast.literal_eval, call.args), **options)
+    except OptionError:
+        raise
+    except (SyntaxError, ValueError, TypeError, AttributeError, KeyError):
+        raise OptionError(
+            f'{text!r} is not a crop. Write it as in Python: "RandomResizedCrop(224, flip=0.5)", '
+            '"RandomCrop(32, padding=4)" or "CenterCrop(224, fraction=0.875)".'
+        ) from None
 
 
 def _open_view(
@@ -157,33 +181,12 @@ def _describe(
     storage_options: dict[str, Any] | None,
     against: str | None,
     **describe_options: Any,
-) -> tuple["Dataset", dict[str, Any]]:
+) -> tuple["Dataset", "Dataset | None", dict[str, Any]]:
     from imgparquet._explore.describe import describe
 
     ds = _open_view(url, where, snapshot, storage_options)
     other = None if against is None else _open_view(against, (), None, storage_options)
-    return ds, describe(ds, against=other, **describe_options)
-
-
-def _check_showable(ds: "Dataset", column: str | None) -> None:
-    from imgparquet._schema.roles import fields_of_kind, image_fields
-
-    drawable = [
-        field.name
-        for field in fields_of_kind(ds.schema, "image", "mask", "array")
-        if len(field.shape) in (2, 3)
-    ]
-    if column is not None and column not in drawable:
-        raise ColumnError(
-            f"{ds.url!r} has no column of images named {column!r}. It has {some_of(drawable) or 'none'}."
-        )
-    if column is None and not image_fields(ds.schema):
-        advice = (
-            f"To show {some_of(drawable)}, pass --column."
-            if drawable
-            else "`imgparquet head` shows its rows."
-        )
-        raise SchemaError(f"{ds.url!r} has no column of images. {advice}")
+    return ds, other, describe(ds, against=other, **describe_options)
 
 
 def _save(output: str, data: bytes, storage_options: dict[str, Any] | None) -> None:

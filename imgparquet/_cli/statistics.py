@@ -8,6 +8,7 @@ from imgparquet._text import counted, figure, share
 
 _FIGURES = ("min", "max", "mean", "std")
 _LINES_SHOWN = 20
+_NEAR_GROUPS_SHOWN = 8
 _NAMES_SHOWN = 4
 _TEXT_SHOWN = 24
 _BARS = " ▁▂▃▄▅▆▇█"
@@ -27,6 +28,8 @@ def print_statistics(statistics: dict[str, Any]) -> None:
             _print_counts(f"Sizes of {name!r}", counts, column["count"], column["distinct_sizes"])
         if classes := column.get("classes"):
             _print_counts(f"Classes of {name!r}", classes, sum(classes.values()), len(classes))
+    if objects := statistics.get("objects"):
+        _print_objects(objects)
     if correlation := statistics.get("correlation"):
         _print_correlation(correlation["columns"], correlation["matrix"])
     if clusters := statistics.get("clusters"):
@@ -78,6 +81,14 @@ def _print_counts(title: str, counts: dict[str, int], total: int, distinct: int)
     print_table(lines, indent=2)
 
 
+def _print_objects(objects: dict[str, Any]) -> None:
+    say(f"\n{counted(objects['count'], 'box')}; {counted(objects['images_without'], 'image')} without any")
+    titles = {"per_image": "objects per image", "width": "box width", "height": "box height"}
+    lines = [[title, *_cells(objects[key])] for key, title in titles.items()]
+    print_table(lines, ("", *_FIGURES, "histogram"), indent=2)
+    _print_counts("Sizes of boxes", objects["sizes"], objects["count"], len(objects["sizes"]))
+
+
 def _print_correlation(names: list[str], matrix: list[list[float | None]]) -> None:
     pairs = [
         (r, names[j], names[i])
@@ -92,8 +103,12 @@ def _print_correlation(names: list[str], matrix: list[list[float | None]]) -> No
 
 
 def _cluster_line(group: dict[str, Any]) -> tuple[str, str]:
+    from imgparquet._explore.findings import short_label
+
     size, labels = len(group["rows"]), list(group["labels"].items())[:3]
-    return counted(size, "row"), ", ".join(f"{name} {count / size:.0%}" for name, count in labels)
+    return counted(size, "row"), ", ".join(
+        f"{short_label(name)} {count / size:.0%}" for name, count in labels
+    )
 
 
 def _print_finding(key: str, finding: dict[str, Any]) -> None:
@@ -105,7 +120,7 @@ def _print_finding(key: str, finding: dict[str, Any]) -> None:
 
     nothing = "none" if finding.get("comparable", True) else "not comparable"
     say(f"{FINDING_TITLES[key]}: {figure(finding['count'] or nothing)}")
-    groups = finding["groups"][:_LINES_SHOWN]
+    groups = finding["groups"][: _NEAR_GROUPS_SHOWN if key.startswith("near_") else _LINES_SHOWN]
     for group in groups:
         theirs = (
             f"; there: {some(members(group, 'other_'), group['other_count'])}"

@@ -8,7 +8,13 @@ import numpy as np
 from imgparquet._check import flag, whole_number
 from imgparquet._dask.runner import Runner
 from imgparquet._explore.clusters import SAMPLE_ROWS, feature_fields, find_clusters
-from imgparquet._explore.findings import find_flaws, find_shared
+from imgparquet._explore.findings import (
+    Hashed,
+    find_flaws,
+    find_near_duplicates,
+    find_near_shared,
+    find_shared,
+)
 from imgparquet._explore.numbers import MOST_COLUMNS
 from imgparquet._explore.previews import sample_rows
 from imgparquet._explore.scan import Wanted, scan
@@ -35,7 +41,7 @@ def describe(
     """Read a dataset or view once, and return its statistics. A kind that is switched off has no key.
 
     `["columns"]["image"]["mean"]` and `["std"]` hold one value per channel, in stored units. Only `clusters`
-    uses a sample, which `seed` picks. `against` finds the images that another dataset holds too.
+    uses a sample, which `seed` picks. `against` finds the images that another dataset holds too, or nearly.
     A finding counts every image, and lists about `max_listed` of them.
     """
     checked_dataset(ds, "describe")
@@ -59,7 +65,7 @@ def describe(
     )
     with Runner(scheduler, workers) as runner:
         gathered = scan(wanted, runner)
-        other_marks = {} if against is None else scan(Wanted(against, marked=True), runner).marks
+        other = None if against is None else scan(Wanted(against, marked=True), runner)
 
     columns = {
         name: column.counts()
@@ -68,20 +74,25 @@ def describe(
         for name, column in gathered.summaries.items()
     }
     result: dict[str, Any] = {"rows": len(ds), "columns": columns}
+    if summary and gathered.objects:
+        result["objects"] = gathered.objects.figures(histograms=histograms)
     if correlation:
         result["correlation"] = {"columns": wanted.correlated, "matrix": gathered.comoments.pearson()}
     if clusters:
         result["clusters"] = find_clusters(ds, gathered.features, num_clusters, seed)
+    ours = Hashed(ds, gathered.marks, gathered.signatures)
     if findings:
         result["findings"] = find_flaws(ds, gathered.marks, max_listed)
-    if against is not None:
-        shared = find_shared(ds, gathered.marks, against, other_marks, max_listed)
-        result.setdefault("findings", {})["shared"] = shared
+        result["findings"]["near_duplicates"] = find_near_duplicates(ours, max_listed)
+    if against is not None and other is not None:
+        shared = find_shared(ds, gathered.marks, against, other.marks, max_listed)
+        near = find_near_shared(ours, Hashed(against, other.marks, other.signatures), max_listed)
+        result.setdefault("findings", {}).update(shared=shared, near_shared=near)
         if not shared["comparable"]:
             _warn(
-                f"No shared image was found, but only equal pixels match. This dataset has "
+                f"No shared image was found, but only equal pixels count as shared. This dataset has "
                 f"{_images_of(ds)}, and {name_of(against)!r} has {_images_of(against)}. "
-                "Build both with the same size and color."
+                "Build both with the same size and color, or see near_shared, which allows for those."
             )
     return result
 

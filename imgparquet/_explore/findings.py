@@ -1,4 +1,4 @@
-"""What spoils training: duplicates, duplicates with different labels, blank images, and leaks."""
+"""What spoils training: duplicates and near-duplicates, conflicting labels, blank images, and leaks."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice, product
@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from imgparquet._explore.lookalikes import group_lookalikes
 from imgparquet._explore.previews import label_names, labels_at, paths_at, present, values_at
+from imgparquet._explore.signatures import SIGNATURE_BYTES
 from imgparquet._read.dataset import Dataset, name_of
 from imgparquet._schema.decoding import Column
 from imgparquet._schema.roles import channels_last, image_fields, image_shape, label_field
@@ -17,18 +19,30 @@ from imgparquet._schema.unischema import UnischemaField
 Marks = Mapping[str, np.ndarray]
 
 _BLANK, _PRESENT = 1, 2
+_PROBED_PIXELS = 16
+_LONGEST_LABEL = 40
 _LABELS_AT_ONCE = 2**16
 
 FINDING_TITLES = {
     "duplicates": "Duplicate images",
     "conflicting_labels": "Duplicates with different labels",
     "blank": "Blank images",
+    "near_duplicates": "Near-duplicate images",
     "shared": "Images shared with another dataset",
+    "near_shared": "Near-duplicates of another dataset's images",
 }
 
 
+class Hashed(NamedTuple):
+    """A dataset, with the mark and the signature of each row, by column."""
+
+    ds: Dataset
+    marks: Marks
+    signatures: Mapping[str, np.ndarray]
+
+
 class _Group(NamedTuple):
-    """Rows that hold the same image."""
+    """Rows that hold the same image, or nearly."""
 
     column: str
     rows: np.ndarray
@@ -36,18 +50,25 @@ class _Group(NamedTuple):
 
 
 def marks_of(field: UnischemaField, column: Column) -> np.ndarray:
+    if isinstance(column, np.ndarray):
+        return _marks(channels_last(field, column))
     marks = np.zeros(len(column), np.uint64)
-    is_stacked = isinstance(column, np.ndarray)
-    for position, image in present(
-        channels_last(field, column) if isinstance(column, np.ndarray) else column
-    ):
-        pixels = image if is_stacked else channels_last(field, image)
-        height, width, depth = pixels.shape
-        data = pixels.tobytes()
-        # Bytes that equal themselves moved along by one pixel are all one colour.
-        is_blank = data.startswith(memoryview(data)[depth * pixels.itemsize :])
-        digest = xxh3_64_intdigest(data, seed=height << 40 ^ width << 16 ^ depth)
-        marks[position] = digest & ~_BLANK | _PRESENT | is_blank
+    for position, image in present(column):
+        marks[position] = _marks(channels_last(field, image)[np.newaxis])[0]
+    return marks
+
+
+def _marks(images: np.ndarray) -> np.ndarray:
+    count, height, width, depth = images.shape
+    data = np.ascontiguousarray(images).reshape(count, height * width * depth).view(np.uint8)
+    seed, pixel = height << 40 ^ width << 16 ^ depth, depth * images.itemsize
+    marks = np.fromiter((xxh3_64_intdigest(row.data, seed) for row in data), np.uint64, count)
+    marks = marks & ~np.uint64(_BLANK) | np.uint64(_PRESENT)
+    # A few pixels rule out most images. Bytes that equal themselves moved along by one pixel are all one colour.
+    probes = data[:, :: (height * width // _PROBED_PIXELS + 1) * pixel or 1]
+    for position in np.flatnonzero((probes == probes[:, :1]).all(axis=1)):
+        row = data[position].tobytes()
+        marks[position] |= row.startswith(memoryview(row)[pixel:])
     return marks
 
 
@@ -75,6 +96,51 @@ def find_shared(
     ds: Dataset, marks: Marks, other: Dataset, other_marks: Marks, max_listed: int | None
 ) -> dict[str, Any]:
     theirs = np.concatenate([np.empty(0, np.uint64), *other_marks.values()])
+    count, groups = _in_both(ds, marks, other, theirs, max_listed)
+    is_comparable = bool(count) or _are_stored_alike(ds, other)
+    return {"against": name_of(other), "comparable": is_comparable, "count": count, "groups": groups}
+
+
+def find_near_duplicates(ours: Hashed, max_listed: int | None) -> dict[str, Any]:
+    marks = {column: _near_marks(ours.marks[column], ours.signatures[column]) for column in ours.marks}
+    rows = {column: np.flatnonzero(values) for column, values in marks.items()}
+    return {
+        "count": sum(map(len, rows.values())),
+        "groups": _listed(ours.ds, _groups(marks, rows), max_listed),
+    }
+
+
+def find_near_shared(ours: Hashed, other: Hashed, max_listed: int | None) -> dict[str, Any]:
+    """Find our images that resemble one of theirs. Those that equal one are `shared`, and are left out."""
+    exact = np.concatenate([np.empty(0, np.uint64), *ours.marks.values(), *other.marks.values()])
+    signatures = [
+        np.empty((0, SIGNATURE_BYTES), np.int8),
+        *ours.signatures.values(),
+        *other.signatures.values(),
+    ]
+    own = len(ours.marks) * len(ours.ds)
+    near, theirs = np.split(_near_marks(exact, np.concatenate(signatures)), [own])
+    near[np.isin(exact[:own], exact[own:])] = 0
+    marks = dict(zip(ours.marks, near.reshape(len(ours.marks), len(ours.ds)), strict=True))
+    count, groups = _in_both(ours.ds, marks, other.ds, theirs, max_listed)
+    is_comparable = bool(ours.marks and other.marks)
+    return {"against": name_of(other.ds), "comparable": is_comparable, "count": count, "groups": groups}
+
+
+def _near_marks(marks: np.ndarray, signatures: np.ndarray) -> np.ndarray:
+    """Return marks that are equal where images resemble each other, and 0 where one resembles only its equals."""
+    # Equal images go into the index once, or they would fill its blocks.
+    _, firsts, image_of = np.unique(marks, return_index=True, return_inverse=True)
+    order = np.argsort(firsts)
+    leaders = np.empty(len(firsts), np.intp)
+    leaders[order] = group_lookalikes(signatures if len(firsts) == len(marks) else signatures[firsts[order]])
+    return np.where(np.bincount(leaders)[leaders] > 1, leaders + 1, 0).astype(np.uint64)[image_of]
+
+
+def _in_both(
+    ds: Dataset, marks: Marks, other: Dataset, theirs: np.ndarray, max_listed: int | None
+) -> tuple[int, list[dict[str, Any]]]:
+    """Count and list the rows whose mark is among theirs, which run column after column."""
     order = np.argsort(theirs, kind="stable")
     theirs = theirs[order]
     shared = {
@@ -88,22 +154,21 @@ def find_shared(
 
     groups = _listed(ds, map(with_their_rows, _groups(marks, shared)), max_listed)
     _add_names(other, groups, "other_")
-    count = sum(map(len, shared.values()))
-    return {
-        "against": name_of(other),
-        "comparable": bool(count) or _are_stored_alike(ds, other),
-        "count": count,
-        "groups": groups,
-    }
+    return sum(map(len, shared.values())), groups
 
 
 def members(group: dict[str, Any], prefix: str = "") -> list[str]:
     """Name each listed row of a finding's group, with its label unless its folder says that already."""
     pairs = zip(group.get(f"{prefix}paths", []), group.get(f"{prefix}labels", []), strict=True)
     return [
-        path if label is None or path.startswith(f"{label}/") else f"{path} ({label})"
+        path if label is None or path.startswith(f"{label}/") else f"{path} ({short_label(label)})"
         for path, label in pairs
     ]
+
+
+def short_label(label: str) -> str:
+    """The label of a row with many objects names every one."""
+    return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 1]}…"
 
 
 def repeated_rows(marks: np.ndarray) -> np.ndarray:

@@ -14,11 +14,12 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from imgparquet._explore.findings import FINDING_TITLES, members
-from imgparquet._explore.previews import Thumbnail, legend_of, present, sample_rows, thumbnails, values_at
+from imgparquet._explore.findings import FINDING_TITLES, members, short_label
+from imgparquet._explore.previews import present, sample_rows, values_at
+from imgparquet._explore.thumbnails import Thumbnail, legend_of, needs_room, thumbnails
 from imgparquet._read.dataset import Dataset, name_of
 from imgparquet._schema.dtypes import dtype_name
-from imgparquet._schema.roles import class_name, class_names, image_fields, label_field
+from imgparquet._schema.roles import class_name, class_names, image_fields, label_field, object_labels_field
 from imgparquet._schema.unischema import UnischemaField
 from imgparquet._text import counted, figure, printable, share
 from imgparquet.errors import ImgParquetError
@@ -38,6 +39,13 @@ _COLUMNS_PLOTTED = 60
 _COLUMNS_CORRELATED = 20
 _REJECTIONS_LISTED = 1000
 _SIDE = 144
+# Pictures with words on or under them are twice as wide, and so half as many.
+_ROOMY_SIDE = 384
+_ROOMY_TEXT_SIZE = 21  # a page shows them at about half size
+_ROOMY_CLASSES_PICTURED = 12
+# Look-alikes must be seen side by side to be judged. Where they abound, more would only bury the other findings.
+_VERSIONS_PICTURED = 3
+_NEAR_GROUPS_LISTED = 100
 
 # A background's bin can be a hundred times the others. One this far above the rest is cut off.
 _TOWERING = 3
@@ -53,18 +61,29 @@ class Plot(NamedTuple):
 
 def dataset_html(ds: Dataset) -> str:
     """Return the schema and the first few images. No other row is read."""
+    side = _ROOMY_SIDE if needs_room(ds.schema) else _NOTEBOOK_SIDE
     try:
-        tiles, problem = thumbnails(ds, range(min(len(ds), _NOTEBOOK_ROWS)), _NOTEBOOK_SIDE), None
+        rows = range(min(len(ds), _NOTEBOOK_ROWS))
+        tiles, problem = thumbnails(ds, rows, side, text_size=_ROOMY_TEXT_SIZE), None
     except ImgParquetError as error:  # looking at a variable should not raise
         tiles, problem = [], str(error)
-    return _render("notebook.html", ds=ds, url=name_of(ds), rows=len(ds), tiles=tiles, problem=problem)
+    return _render(
+        "notebook.html", ds=ds, url=name_of(ds), rows=len(ds), tiles=tiles, side=side // 2, problem=problem
+    )
 
 
-def report_html(ds: Dataset, statistics: dict[str, Any], *, filters: Iterable[str], seed: int) -> str:
+def report_html(
+    ds: Dataset, statistics: dict[str, Any], *, against: Dataset | None, filters: Iterable[str], seed: int
+) -> str:
     """Lay out what `describe` returned for this dataset, with pictures from it."""
     label = label_field(ds.schema)
     classes = statistics["columns"][label.name].get("classes", {}) if label else {}
-    samples = _samples(ds, list(classes)[:_CLASSES_PICTURED], seed)
+    counts_objects = "objects" in statistics and label is not None and label == object_labels_field(ds.schema)
+    if counts_objects:  # such sets have many unused numbers among their classes
+        classes = dict(sorted(classes.items(), key=lambda item: -item[1]))
+    is_roomy = needs_room(ds.schema)
+    pictured = [name for name, count in classes.items() if count or not counts_objects]
+    samples = _samples(ds, pictured[: _ROOMY_CLASSES_PICTURED if is_roomy else _CLASSES_PICTURED], seed)
     rejected = ds.rejected()
     return _render(
         "report.html",
@@ -76,10 +95,13 @@ def report_html(ds: Dataset, statistics: dict[str, Any], *, filters: Iterable[st
         filters=filters,
         stats=statistics,
         main_image=next((statistics["columns"][field.name] for field in image_fields(ds.schema)), None),
+        label_name=label.name if label and classes else None,
         classes=classes,
         samples=samples,
+        is_roomy=is_roomy,
+        member="object" if counts_objects else "row",
         regions=legend_of(tile for tiles in samples.values() for tile in tiles),
-        findings=_findings(ds, statistics.get("findings", {})),
+        findings=_findings(ds, against, statistics.get("findings", {})),
         clusters=_clusters(ds, statistics.get("clusters")),
         rejected=rejected,
         limits={
@@ -90,6 +112,7 @@ def report_html(ds: Dataset, statistics: dict[str, Any], *, filters: Iterable[st
         },
         histogram_plot=histogram_plot,
         members=members,
+        short_label=short_label,
     )
 
 
@@ -98,18 +121,19 @@ def _samples(ds: Dataset, classes: list[str], seed: int) -> dict[str | None, lis
     if not image_fields(ds.schema) or not len(ds):
         return {}
     label = label_field(ds.schema)
+    side, share_shown = (_ROOMY_SIDE, 0.5) if needs_room(ds.schema) else (_SIDE, 1)
     if not (label and classes):
-        return {None: thumbnails(ds, sample_rows(ds, _UNLABELLED_SAMPLES, seed), _SIDE)}
+        return {None: _pictures(ds, [sample_rows(ds, int(_UNLABELLED_SAMPLES * share_shown), seed)], side)[0]}
     rows_of: dict[str, list[int]] = {name: [] for name in classes}
     unfilled, names = set(classes), class_names(label)
     for row, value in _labels_at_random(ds, label, seed):
         if (name := class_name(names, value)) in unfilled:
             rows_of[name].append(row)
-            if len(rows_of[name]) == _SAMPLES_PER_CLASS:
+            if len(rows_of[name]) == _SAMPLES_PER_CLASS * share_shown:
                 unfilled.remove(name)
                 if not unfilled:
                     break
-    return dict(zip(classes, _pictures(ds, list(rows_of.values())), strict=True))
+    return dict(zip(classes, _pictures(ds, list(rows_of.values()), side), strict=True))
 
 
 def _labels_at_random(ds: Dataset, label: UnischemaField, seed: int) -> Iterator[tuple[int, Any]]:
@@ -121,30 +145,40 @@ def _labels_at_random(ds: Dataset, label: UnischemaField, seed: int) -> Iterator
             yield from ((rows[index], value) for value in set(np.ravel(cell).tolist()))
 
 
-def _findings(ds: Dataset, findings: dict[str, Any]) -> list[dict[str, Any]]:
+def _findings(ds: Dataset, against: Dataset | None, findings: dict[str, Any]) -> list[dict[str, Any]]:
     shown = []
     for key, finding in findings.items():
-        groups = finding["groups"]
-        tiles = [
-            thumbnails(ds, group["rows"][:1], _SIDE, column=group["column"], masks=False)[0]
-            for group in groups[:_GROUPS_PICTURED]
-        ]
+        is_near = key.startswith("near_")
+        groups = finding["groups"][: _NEAR_GROUPS_LISTED if is_near else None]
+        tiles = [_versions(ds, against, group, is_near) for group in groups[:_GROUPS_PICTURED]]
         unlisted = finding["count"] - sum(len(group["rows"]) for group in groups)
-        about = {"key": key, "title": FINDING_TITLES[key], "unlisted": unlisted}
+        about = {"key": key, "title": FINDING_TITLES[key], "is_near": is_near, "unlisted": unlisted}
         shown.append({**finding, **about, "groups": list(zip_longest(groups, tiles))})
     return shown
+
+
+def _versions(ds: Dataset, against: Dataset | None, group: dict[str, Any], is_near: bool) -> list[Thumbnail]:
+    """Return a picture of a finding's group, or several where its images differ. The other dataset's is last."""
+    theirs = group.get("other_rows", [])[:1] if is_near else []
+    ours = group["rows"][: _VERSIONS_PICTURED - len(theirs) if is_near else 1]
+    tiles = thumbnails(ds, ours, _SIDE, column=group["column"], masks=False, boxes=False)
+    return tiles + (thumbnails(against, theirs, _SIDE, masks=False, boxes=False) if against else [])
 
 
 def _clusters(ds: Dataset, clusters: dict[str, Any] | None) -> dict[str, Any] | None:
     if clusters is None:
         return None
-    typical = _pictures(ds, [group["rows"][:_TYPICAL_PER_CLUSTER] for group in clusters["groups"]])
+    rows = [group["rows"][:_TYPICAL_PER_CLUSTER] for group in clusters["groups"]]
+    typical = _pictures(ds, rows, _SIDE, boxes=False)  # too small for names
     groups = [{**group, "tiles": tiles} for group, tiles in zip(clusters["groups"], typical, strict=True)]
     return {**clusters, "groups": groups, "points": scatter_plot(clusters["points"])}
 
 
-def _pictures(ds: Dataset, groups: list[list[int]]) -> list[list[Thumbnail]]:
-    tiles = iter(thumbnails(ds, [row for rows in groups for row in rows], _SIDE))
+def _pictures(
+    ds: Dataset, groups: list[list[int]], side: int, *, boxes: bool = True
+) -> list[list[Thumbnail]]:
+    wanted = [row for rows in groups for row in rows]
+    tiles = iter(thumbnails(ds, wanted, side, boxes=boxes, text_size=_ROOMY_TEXT_SIZE))
     return [list(islice(tiles, len(rows))) for rows in groups]
 
 

@@ -11,6 +11,8 @@ from imgparquet._dask.tasks import stop_requested
 from imgparquet._explore.clusters import feature_fields, features_of
 from imgparquet._explore.findings import marks_of
 from imgparquet._explore.numbers import Comoments
+from imgparquet._explore.objects import ObjectSummary
+from imgparquet._explore.signatures import SIGNATURE_BYTES, signatures_of
 from imgparquet._explore.summaries import ColumnSummary, summary_for
 from imgparquet._read.dataset import Dataset, view_of
 from imgparquet._schema.roles import column_kind, image_fields
@@ -34,7 +36,7 @@ class Wanted:
     summarized: Sequence[str] = ()
     measured: bool = False  # otherwise, the summaries only count
     correlated: Sequence[str] = ()
-    marked: bool = False
+    marked: bool = False  # whether images get marks and signatures
     sample: np.ndarray = field(default_factory=lambda: np.empty(0, np.intp))  # sorted rows
 
 
@@ -43,16 +45,21 @@ class Gathered:
     summaries: dict[str, ColumnSummary]
     comoments: Comoments
     marks: dict[str, np.ndarray]
+    signatures: dict[str, np.ndarray]
     features: dict[int, list[np.ndarray]]
+    objects: ObjectSummary | None
 
     @classmethod
     def empty(cls, wanted: Wanted, rows: int) -> "Gathered":
         schema, summary_type = wanted.ds.schema, summary_for if wanted.measured else ColumnSummary
+        marked = [image.name for image in image_fields(schema) if wanted.marked]
         return cls(
             {name: summary_type(schema.fields[name]) for name in wanted.summarized},
             Comoments.empty(len(wanted.correlated)),
-            {image.name: np.zeros(rows, np.uint64) for image in image_fields(schema) if wanted.marked},
+            {name: np.zeros(rows, np.uint64) for name in marked},
+            {name: np.zeros((rows, SIGNATURE_BYTES), np.int8) for name in marked},
             {},
+            ObjectSummary.of(schema) if wanted.measured else None,
         )
 
 
@@ -64,8 +71,11 @@ def scan(wanted: Wanted, runner: Runner) -> Gathered:
     def merge(index: int, part: Gathered) -> None:
         for name, summary in part.summaries.items():
             whole.summaries[name].merge(summary)
-        for name, marks in part.marks.items():
-            whole.marks[name][tasks[index].start : tasks[index].stop] = marks
+        rows = slice(tasks[index].start, tasks[index].stop)
+        for name in part.marks:
+            whole.marks[name][rows], whole.signatures[name][rows] = part.marks[name], part.signatures[name]
+        if whole.objects and part.objects:
+            whole.objects.merge(part.objects)
         whole.features |= part.features
         comoments[index] = part.comoments
 
@@ -92,6 +102,9 @@ def _describe_rows(wanted: Wanted, _index: int, rows: range) -> Gathered:
                 part.comoments += Comoments.of([batch[name] for name in wanted.correlated])
             for name, marks in part.marks.items():
                 marks[start:stop] = marks_of(schema.fields[name], batch[name])
+                part.signatures[name][start:stop] = signatures_of(schema.fields[name], batch[name])
+            if part.objects:
+                part.objects.add(batch)
             first = rows.start + start
             for row in wanted.sample[slice(*wanted.sample.searchsorted([first, rows.start + stop]))].tolist():
                 part.features[row] = [features_of(f, batch[f.name][row - first]) for f in placing]

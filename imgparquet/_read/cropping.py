@@ -33,14 +33,19 @@ from imgparquet.errors import OptionError, SchemaError
 Uncropped = PlainJpeg | np.ndarray | None
 
 
+def checked_crop(crop: Any) -> Crop:
+    if not isinstance(crop, Crop):
+        raise OptionError(
+            "crop must be one of imgparquet's, such as ip.RandomResizedCrop(224), ip.RandomCrop(32) or "
+            f"ip.CenterCrop(224), not {reprlib.repr(crop)}. A function goes in transform."
+        )
+    return crop
+
+
 class Cropping:
     def __init__(self, view: View, crop: Any) -> None:
-        if not isinstance(crop, Crop):
-            raise OptionError(
-                "crop must be one of imgparquet's, such as ip.RandomResizedCrop(224), ip.RandomCrop(32) or "
-                f"ip.CenterCrop(224), not {reprlib.repr(crop)}. A function goes in transform."
-            )
-        self.crop, self.image = crop, image_field(view, crop.column, "crop")
+        self.crop = checked_crop(crop)
+        self.image = image_field(view, crop.column, "crop")
         self.size: tuple[int, int] = crop.size
         self.annotations = Annotations(view, self.image, crop)
         self._cropped = resized_field(self.image, crop.size)

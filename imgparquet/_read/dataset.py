@@ -26,6 +26,8 @@ from imgparquet._text import counted, printable
 from imgparquet.errors import NotFoundError, OptionError
 
 if TYPE_CHECKING:
+    from PIL import Image
+
     from imgparquet._read.crops import Crop
 
 _DEFAULT_CACHE_MB = 20 * 1024
@@ -93,6 +95,23 @@ class Dataset:
 
     def _repr_html_(self) -> str:
         return _read.dataset_html(self)
+
+    def show(
+        self,
+        n: int = 24,
+        *,
+        crop: "Crop | None" = None,
+        seed: int = 0,
+        size: int | None = None,
+        column: str | None = None,
+        font: str | os.PathLike[str] | None = None,
+    ) -> "Image.Image":
+        """Return a contact sheet of `n` random rows, with their classes, boxes, masks and captions.
+
+        With `crop`, each row looks as `reader(crop=crop, seed=seed)` gives it in the first epoch.
+        `size` is a tile's side in pixels, and `font` a font file for scripts beyond Latin, Greek and Cyrillic.
+        """
+        return _read.contact_sheet(self, n, crop=crop, seed=seed, size=size, column=column, font=font)
 
     def select(self, columns: str | Iterable[str]) -> "Dataset":
         """Return a view of these columns, in this order. The others are never fetched."""

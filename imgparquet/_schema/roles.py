@@ -14,6 +14,7 @@ _IMAGE_NAME = re.compile(r"(image|img|photo|picture|pixel)s?_?\d*$", re.IGNORECA
 _MASK_NAME = re.compile(r"mask(?!ed)|segmentation", re.IGNORECASE)
 _LABEL_NAMES = ("label", "class", "target", "category")
 _PATH_NAMES = ("path", "file", "filename", "file_name")
+_CAPTION_NAMES = ("caption", "captions", "text", "txt", "prompt", "description")
 # Below this, an array is more likely boxes or a matrix than a picture.
 _SMALLEST_SIDE = 8
 _MOST_LEADING_CHANNELS = 16
@@ -84,6 +85,24 @@ def label_field(schema: Unischema) -> UnischemaField | None:
 def path_field(schema: Unischema) -> UnischemaField | None:
     texts = {field.name.lower(): field for field in fields_of_kind(schema, "text") if not field.shape}
     return next((texts[name] for name in _PATH_NAMES if name in texts), None)
+
+
+def caption_field(schema: Unischema) -> UnischemaField | None:
+    """Return the column of text, or of lists of text, that says what each image shows."""
+    texts = {field.name.lower(): field for field in fields_of_kind(schema, "text") if len(field.shape) < 2}
+    return next((texts[name] for name in _CAPTION_NAMES if name in texts), None)
+
+
+def boxes_field(schema: Unischema) -> UnischemaField | None:
+    field = schema.fields.get("boxes")
+    are_corners = field and field.shape[1:] in [(4,), (None,)] and kind_of(field.numpy_dtype) in "iuf"
+    return field if are_corners else None
+
+
+def object_labels_field(schema: Unischema) -> UnischemaField | None:
+    """Return the column that can give the class of each box or instance mask."""
+    field = schema.fields.get("labels")
+    return field if field and len(field.shape) == 1 and kind_of(field.numpy_dtype) in "iuU" else None
 
 
 def class_names(field: UnischemaField) -> list[str]:

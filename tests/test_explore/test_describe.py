@@ -216,7 +216,8 @@ def test_duplicates_conflicts_and_blanks_are_listed_by_path(flawed):
 def test_the_same_bytes_in_another_shape_and_nulls_are_no_duplicates(write):
     pixels = noise(8, 16)
     ds = write([{"image": image} for image in (pixels, pixels.reshape(16, 8), None, None)])
-    assert [finding["count"] for finding in describe(ds, against=ds)["findings"].values()] == [0, 0, 0, 2]
+    counts = {name: finding["count"] for name, finding in describe(ds, against=ds)["findings"].items()}
+    assert counts.pop("shared") == 2 and not any(counts.values())
 
 
 def test_shared_images_are_found_whatever_the_column_and_channel_order(flawed, write):

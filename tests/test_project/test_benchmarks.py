@@ -50,6 +50,12 @@ def test_the_cropping_benchmark_times_and_judges_each_store(tmp_path, shared_dat
 
 
 @pytest.mark.slow
+def test_the_near_duplicates_benchmark_judges_photos_and_times_the_index(tmp_path, shared_data):
+    report = run_benchmark("near_duplicates.py", tmp_path, shared_data)
+    assert "near_shared" in report and "2,000" in report
+
+
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_every_feed(tmp_path, shared_data, vision_python):
     small = ["--device=cpu", "--batch-size=2", "--steps=1", "--models=resnet18"]
     assert "gpu_decode" in run_benchmark("gpu.py", tmp_path, shared_data, *small, python=vision_python)

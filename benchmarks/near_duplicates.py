@@ -1,0 +1,149 @@
+"""Judge `describe`'s near-duplicates on altered photos and on Fashion-MNIST, and time its index on a million hashes.
+
+The million are hashes of tiles cut from the photos. The photos and their altered copies hide among them.
+"""
+
+import io
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from harness import argument_parser, hardware, note, print_table, seconds
+from PIL import Image, ImageEnhance
+
+import imgparquet as ip
+from imgparquet._explore.lookalikes import group_lookalikes
+from imgparquet._explore.signatures import signatures_of
+
+FINDINGS_ONLY = {"summary": False, "histograms": False, "correlation": False, "clusters": False}
+STORED = {
+    "as they are": {"store": "original"},
+    "at 224×224": {"size": 224},
+    "padded to 64×64": {"size": 64, "fit": "pad"},
+    "at 32×32": {"size": 32},
+}
+TILE = 32
+
+
+def recompressed(image: Image.Image) -> Image.Image:
+    image.save(buffer := io.BytesIO(), "jpeg", quality=30)
+    return Image.open(buffer)
+
+
+def trimmed(image: Image.Image) -> Image.Image:
+    width, height = image.size
+    return image.resize(image.size, box=(0.01 * width, 0.01 * height, 0.99 * width, 0.99 * height))
+
+
+ALTERATIONS: dict[str, Callable[[Image.Image], Image.Image]] = {
+    "halved": lambda image: image.resize((image.width // 2, image.height // 2)),
+    "JPEG 30": recompressed,
+    "30% brighter": lambda image: ImageEnhance.Brightness(image).enhance(1.3),
+    "grey": lambda image: image.convert("L"),
+    "1% off each side": trimmed,
+}
+
+
+def photo_rows(photos: list[Image.Image], scratch: Path) -> list[list[str]]:
+    for name, alter in {"original": lambda image: image, **ALTERATIONS}.items():
+        (folder := scratch / "photos" / name).mkdir(parents=True)
+        for number, photo in enumerate(photos):
+            alter(photo).save(folder / f"{number}.jpg", quality=95)
+    rows = []
+    for number, (stored, options) in enumerate(STORED.items()):
+        ds = ip.write_dataset(ip.from_images(scratch / "photos", **options), scratch / str(number))
+        findings = ip.describe(ds, **FINDINGS_ONLY)["findings"]
+        groups = [g["paths"] for kind in ("duplicates", "near_duplicates") for g in findings[kind]["groups"]]
+        found = {path for group in groups for path in group if f"original/{Path(path).name}" in group}
+        shares = [sum(path.startswith(f"{name}/") for path in found) / len(photos) for name in ALTERATIONS]
+        mixed = sum(len({Path(path).name for path in group}) > 1 for group in groups)
+        rows.append([stored, *(f"{share:.1%}" for share in shares), str(mixed)])
+    return rows
+
+
+def fashion_rows(folder: Path, scratch: Path) -> list[list[str]]:
+    train, test = (
+        ip.write_dataset(
+            ip.from_idx(folder / f"{part}-images-idx3-ubyte.gz", folder / f"{part}-labels-idx1-ubyte.gz"),
+            scratch / part,
+        )
+        for part in ("train", "t10k")
+    )
+    rows = []
+    for ds, against, kind in ((train, None, "near_duplicates"), (test, train, "near_shared")):
+        found = ip.describe(ds, against=against, max_listed=None, **FINDINGS_ONLY)["findings"][kind]
+        labels = [group["labels"] + group.get("other_labels", []) for group in found["groups"]]
+        figures = [len(ds), found["count"], len(labels), max(map(len, labels), default=0)]
+        rows.append([kind, *(f"{n:,}" for n in figures), str(sum(len(set(each)) > 1 for each in labels))])
+    return rows
+
+
+def hash_all(images: np.ndarray) -> np.ndarray:
+    return signatures_of(ip.UnischemaField("image", np.uint8, images.shape[1:]), images)
+
+
+def tile_hashes(photos: list[Image.Image], count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the hashes of `count` random tiles, and of the photos in each of their versions."""
+    rng, hashes, copies = np.random.default_rng(0), [], []
+    scales = range(2, 9)
+    each = count // (len(photos) * len(scales)) + 1
+    for photo in photos:
+        for scale in scales:
+            turned = photo.convert("L").resize((TILE * scale,) * 2).rotate(rng.uniform(0, 360))
+            windows = np.lib.stride_tricks.sliding_window_view(np.asarray(turned), (TILE, TILE))
+            hashes.append(hash_all(windows[tuple(rng.integers(len(windows), size=(2, each)))]))
+    originals = [photo.convert("L").resize((128, 128)) for photo in photos]
+    for alter in [lambda image: image, *ALTERATIONS.values()]:
+        copies.append(hash_all(np.stack([alter(image).resize((TILE, TILE)) for image in originals])))
+    return rng.permutation(np.concatenate(hashes))[:count], np.stack(copies)
+
+
+def index_rows(photos: list[Image.Image], most: int) -> list[list[str]]:
+    tiles, versions = tile_hashes(photos, most)
+    rows = []
+    for count in (most // 10, most):
+        # Each photo has one kind of copy, so that no third version can link the two.
+        numbers = np.arange(len(photos))
+        copies = versions[1 + numbers % len(ALTERATIONS), numbers]
+        hashes, groups = np.concatenate([versions[0], tiles[:count], copies]), []
+        time = seconds(lambda: groups.append(group_lookalikes(hashes)))  # noqa: B023
+        found = (groups[0][: len(photos)] == groups[0][-len(photos) :]).mean()
+        rows.append([f"{count:,}", f"{time:.1f}", f"{found:.1%}"])
+    return rows
+
+
+def hashing_rows(photos: list[Image.Image]) -> list[list[str]]:
+    rows = []
+    for side, mode, times in ((28, "L", 100), (224, "RGB", 1)):
+        images = np.stack([photo.convert(mode).resize((side, side)) for photo in photos] * times)
+        time = min(seconds(lambda: hash_all(images)) for _ in range(5))  # noqa: B023
+        rows.append([f"{side}×{side} {mode}", f"{time / len(images) * 1e6:.1f}"])
+    return rows
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("--only", nargs="+", choices=["photos", "fashion", "speed"])
+    args = parser.parse_args()
+    wanted = args.only or ["photos", "fashion", "speed"]
+    files = sorted(path for path in args.photos.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    photos = [Image.open(file).convert("RGB") for file in files[: max(10, round(len(files) * args.scale))]]
+    print(hardware(), end="\n\n")
+    args.work.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=args.work) as scratch:
+        if "photos" in wanted:
+            note("Altering the photos")
+            header = ["Stored", *ALTERATIONS, "Groups of different photos"]
+            print_table(header, photo_rows(photos, Path(scratch)))
+        if "fashion" in wanted:
+            header = ["Fashion-MNIST", "Rows", "Found", "Groups", "Largest", "Groups of several classes"]
+            print_table(header, fashion_rows(args.fashion_mnist, Path(scratch)))
+    if "speed" in wanted:
+        print_table(["Images", "Seconds to hash a million, on one core"], hashing_rows(photos))
+        rows = index_rows(photos, round(1_000_000 * args.scale))
+        print_table(["Hashes", "Seconds in the index", "Altered photos found among them"], rows)
+
+
+if __name__ == "__main__":
+    main()
