@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from imgparquet._schema.unischema import Unischema, UnischemaField
     from imgparquet._sources.arrays import from_arrays
     from imgparquet._sources.dataset import from_dataset
+    from imgparquet._sources.detection.coco import from_coco
+    from imgparquet._sources.detection.voc import from_voc
+    from imgparquet._sources.detection.yolo import from_yolo
     from imgparquet._sources.idx import from_idx
     from imgparquet._sources.images import from_images
     from imgparquet._sources.indexable import from_indexable
@@ -51,11 +54,14 @@ __all__ = [
     "decode_image",
     "describe",
     "from_arrays",
+    "from_coco",
     "from_dataset",
     "from_idx",
     "from_images",
     "from_indexable",
     "from_libsvm",
+    "from_voc",
+    "from_yolo",
     "open_dataset",
     "write_dataset",
 ]
@@ -79,11 +85,14 @@ _MODULE_OF = {
     "decode_image": "_images.decode",
     "describe": "_explore.describe",
     "from_arrays": "_sources.arrays",
+    "from_coco": "_sources.detection.coco",
     "from_dataset": "_sources.dataset",
     "from_idx": "_sources.idx",
     "from_images": "_sources.images",
     "from_indexable": "_sources.indexable",
     "from_libsvm": "_sources.libsvm",
+    "from_voc": "_sources.detection.voc",
+    "from_yolo": "_sources.detection.yolo",
     "open_dataset": "_read.dataset",
     "write_dataset": "_write_dataset",
 }

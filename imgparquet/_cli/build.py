@@ -9,7 +9,7 @@ from click.core import ParameterSource
 
 from imgparquet._cli import console
 from imgparquet._cli.console import print_json, print_table, say, size_text
-from imgparquet._cli.sources import parse_colors, parse_sidecar, source_for
+from imgparquet._cli.sources import KINDS, parse_colors, parse_sidecar, source_for
 from imgparquet._images.options import COLORS, DEFAULT_MAX_PIXELS, FITS
 from imgparquet._text import counted, some_of
 
@@ -49,6 +49,7 @@ def _choice(*names: str) -> click.Choice:
 @click.command(context_settings={"allow_extra_args": True})
 @click.argument("src")
 @click.argument("dest")
+@click.option("--format", type=_choice(*KINDS), help="What SRC is.  [default: recognised]")
 @click.option(
     "--labels",
     metavar="folder|FILE",
@@ -70,7 +71,13 @@ def _choice(*names: str) -> click.Choice:
 )
 @click.option("--key-column", metavar="NAME", help="The label table's column of file names.")
 @click.option("--label-column", metavar="NAME", help="The label table's column of labels.")
-@click.option("--masks", metavar="FOLDER", help="Segmentation masks, named like their images.")
+@click.option(
+    "--masks",
+    is_flag=False,
+    flag_value="",
+    metavar="[FOLDER]",
+    help="Segmentation masks, named like their images. COCO: no folder, for a mask of each object.",
+)
 @click.option(
     "--mask-suffix",
     metavar="[IMAGE,]MASK",
@@ -101,6 +108,8 @@ def _choice(*names: str) -> click.Choice:
     "--shuffle/--no-shuffle", default=True, help="Shuffle images as they are stored.  [default: shuffle]"
 )
 @click.option("--seed", type=int, help="Of that shuffle.  [default: 0]")
+@click.option("--images", metavar="FOLDER", help="COCO: where the images are.  [default: beside the file]")
+@click.option("--split", metavar="NAME", help="YOLO and VOC: take only this split.  [default: all]")
 @click.option("--num-features", type=int, help="LIBSVM: the length of a row.  [default: the highest index]")
 @click.option("--zero-based", is_flag=True, help="LIBSVM: indices start at 0.")
 @click.option(
@@ -143,13 +152,14 @@ def build(
 ) -> None:
     """Build a dataset from images.
 
-    SRC is a folder of images, a glob in quotes, a zip or tar archive, an IDX or LIBSVM file, or a Petastorm,
-    Parquet or imgparquet dataset. SRC and DEST may be URLs, such as s3://bucket/train.
+    SRC is a folder of images, a glob in quotes, a zip or tar archive, a COCO, YOLO or VOC set, an IDX or
+    LIBSVM file, or a Petastorm, Parquet or imgparquet dataset. SRC and DEST may be URLs, such as s3://bucket/train.
 
     \b
     Examples:
       imgparquet build photos/ train/ --labels folder --size 224
       imgparquet build more/ train/ --labels more.csv --size 224 --append
+      imgparquet build instances_val2017.json val/ --images val2017/ --store original
       imgparquet build t10k-images-idx3-ubyte.gz test/ --labels t10k-labels-idx1-ubyte.gz
     """
     started = time.monotonic()
@@ -208,7 +218,11 @@ def print_summary(outcome: "Outcome", folder: "Folder", seconds: float, *, as_js
     facts = [("classes", f"{len(classes):,}: {some_of(classes)}")] if classes else []
     facts += [
         ("rejected", counted(record.rejected, "file")),
-        ("ignored", counted(record.ignored, "file") + " (hidden, or not images)" * bool(record.ignored)),
+        (
+            "ignored",
+            counted(record.ignored, "file")
+            + " (hidden, not images, or not asked for)" * bool(record.ignored),
+        ),
         ("size", f"{size_text(sum(sizes))} in {counted(len(sizes), 'file')}"),
     ]
     if not outcome.was_committed:
@@ -220,7 +234,9 @@ def print_summary(outcome: "Outcome", folder: "Folder", seconds: float, *, as_js
         say(f"\nRejected (list all with: imgparquet rejected {shlex.quote(url)}):")
         say(commonest_reasons(outcome.rejections))
     names = [
-        name for name in ("image", "features", "mask", "label", "labels") if name in snapshot.schema.fields
+        name
+        for name in ("image", "features", "mask", "masks", "boxes", "label", "labels")
+        if name in snapshot.schema.fields
     ]
     say(
         "\nRead it with:\n"

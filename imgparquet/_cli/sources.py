@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from imgparquet._cli.console import say
+from imgparquet._text import some_of
+
 if TYPE_CHECKING:
     from imgparquet._build.source import Source
     from imgparquet._fs.folder import Folder, StorageOptions
@@ -29,9 +32,12 @@ class SourceKind(NamedTuple):
 
 
 def source_for(src: str, flags: Flags, storage_options: "StorageOptions") -> "Source":
-    kind = _KINDS[_recognise(src, flags, storage_options)]
+    flags = dict(flags)
+    kind = KINDS[flags.pop("format", None) or _recognise(src, flags, storage_options)]
     if misplaced := [f"--{name.replace('_', '-')}" for name in flags if name not in kind.flags]:
-        raise click.UsageError(f"{src!r} is {kind.what}, which takes no {' or '.join(misplaced)}.")
+        raise click.UsageError(
+            f"{src!r} is {kind.what}, which takes no {' or '.join(misplaced)}. If it is not, say so with --format."
+        )
     return kind.make(src, flags, storage_options)
 
 
@@ -39,9 +45,27 @@ def _recognise(src: str, flags: Flags, storage_options: "StorageOptions") -> str
     from imgparquet._fs.urls import open_folder
     from imgparquet._sources.file_kind import file_kind
 
-    if _is_dataset(open_folder(src, storage_options)):
+    place = open_folder(src, storage_options)
+    if _is_dataset(place):
         return "dataset"
-    return file_kind(src, storage_options) or "images"
+    return file_kind(src, storage_options) or _detection_kind(place, flags) or "images"
+
+
+def _detection_kind(place: "Folder", flags: Flags) -> str | None:
+    from imgparquet._sources.detection.recognition import is_annotation_file, recognise_set
+
+    # Whoever says where a folder's labels or masks are wants just its images.
+    wants_images = flags.keys() & _FOLDER_FLAGS - {"classes", "masks"} or flags.get("masks")
+    if wants_images and not is_annotation_file(place):
+        return None
+    kind, coco_files = recognise_set(place)
+    if len(coco_files) > 1 and not flags.keys() & {"images", "masks"}:
+        say(
+            f"Warning: only images are taken. For boxes, give one COCO file as SRC: {some_of(coco_files)}.",
+            err=True,
+        )
+        return None
+    return kind
 
 
 def _plain(function: str) -> Callable[[str, Flags, "StorageOptions"], "Source"]:
@@ -63,6 +87,8 @@ def _dataset(src: str, flags: Flags, storage_options: "StorageOptions") -> "Sour
 
 def _images(src: str, flags: Flags, storage_options: "StorageOptions") -> "Source":
     options = dict(flags)
+    if flags.get("masks") == "":
+        raise click.UsageError("For a source of images, --masks needs the folder that holds them.")
     if "sidecars" in flags:
         options["sidecars"] = dict(flags["sidecars"])
     if "," in flags.get("mask_suffix", ""):
@@ -77,8 +103,28 @@ def _images(src: str, flags: Flags, storage_options: "StorageOptions") -> "Sourc
     return _plain("from_images")(src, options, storage_options)
 
 
-_KINDS = {
+def _coco(src: str, flags: Flags, storage_options: "StorageOptions") -> "Source":
+    import imgparquet as ip
+    from imgparquet._fs.urls import open_folder
+    from imgparquet._sources.detection.recognition import images_beside, recognise_set
+
+    if flags.get("masks"):
+        raise click.UsageError("A COCO file holds its own masks, so give --masks alone, after SRC and DEST.")
+    file = open_folder(src, storage_options)
+    if (entry := file.stat()) and entry.is_folder:
+        if len(names := recognise_set(file).coco_files) != 1:
+            raise click.UsageError(f"Give one COCO file as SRC. {src!r} holds {some_of(names) or 'none'}.")
+        file = file.child(names[0])
+    options = {name: value for name, value in flags.items() if name in _DECODING_FLAGS}
+    images = flags.get("images") or images_beside(file)
+    return ip.from_coco(file.url, images, masks="masks" in flags, **options, storage_options=storage_options)
+
+
+KINDS = {
     "images": SourceKind("a source of images", _DECODING_FLAGS | _FOLDER_FLAGS, _images),
+    "coco": SourceKind("a COCO set", _DECODING_FLAGS | {"images", "masks"}, _coco),
+    "yolo": SourceKind("a YOLO set", _DECODING_FLAGS | {"split", "classes"}, _plain("from_yolo")),
+    "voc": SourceKind("a VOC set", _DECODING_FLAGS | {"split", "classes"}, _plain("from_voc")),
     "dataset": SourceKind("a dataset", frozenset({"keep_encoded"}), _dataset),
     "idx": SourceKind("an IDX file", frozenset({"labels"}), _plain("from_idx")),
     "libsvm": SourceKind("a LIBSVM file", frozenset({"num_features", "zero_based"}), _plain("from_libsvm")),

@@ -1,5 +1,6 @@
 """Writing a dataset in the layouts that other tools expect."""
 
+from imgparquet._export.detection_sets import write_coco, write_yolo
 from imgparquet._export.export_job import ExportJob, Roles
 from imgparquet._export.image_files import write_image_files
 from imgparquet._export.parquet_files import write_hugging_face, write_spark_images
@@ -8,7 +9,13 @@ from imgparquet._fs.names import is_housekeeping
 from imgparquet._read.dataset import Dataset
 from imgparquet.errors import AlreadyExistsError
 
-_WRITERS = {"huggingface": write_hugging_face, "spark-image": write_spark_images, "folder": write_image_files}
+_WRITERS = {
+    "huggingface": write_hugging_face,
+    "spark-image": write_spark_images,
+    "folder": write_image_files,
+    "coco": write_coco,
+    "yolo": write_yolo,
+}
 
 
 def export_dataset(

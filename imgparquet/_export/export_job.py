@@ -114,10 +114,11 @@ class ExportJob:
 
     def _keeps_files_of(self, codec: Codec) -> bool:
         if isinstance(codec, ImageFileCodec):
-            # A mask or an affine matrix describes the resized image, and not the original.
-            return codec.size is None or (
-                len(self.roles.images) == 1 and "affine" not in self.ds.schema.fields
-            )
+            # Masks, boxes and an affine matrix describe the image as it is read, and not the original.
+            fields = self.ds.schema.fields
+            if "boxes" in fields:
+                return codec.size is None and codec.exif
+            return codec.size is None or (len(self.roles.images) == 1 and "affine" not in fields)
         return codec._holds_files or isinstance(codec, HuggingFaceImageCodec)
 
     def column(self, portion: Portion, name: str | None) -> Any:
@@ -153,7 +154,13 @@ class ExportJob:
 
 def _fits_a_file(field: UnischemaField) -> bool:
     """Other types stay arrays, since no image file would hold them exactly."""
-    return len(field.shape) in (2, 3) and field.numpy_dtype in (np.uint8, np.uint16)
+    is_stack = (
+        field.name == "masks"
+        and len(field.shape) == 3
+        and field.shape[0] is None
+        and field.shape[2] not in (1, 3, 4)
+    )
+    return not is_stack and len(field.shape) in (2, 3) and field.numpy_dtype in (np.uint8, np.uint16)
 
 
 def _size_of(column: Any) -> int:

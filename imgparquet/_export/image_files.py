@@ -29,7 +29,7 @@ def write_image_files(job: ExportJob) -> None:
         raise SchemaError(f"{roles.label!r} gives a row several labels, and a file is in one folder only.")
     texts = [name for name in dict.fromkeys([roles.label, roles.path]) if name]
     job.note_left_out([name for name in fields if name not in (roles.image, *texts)])
-    names = _Names(roles.class_names.get(roles.label or "", []), has_folders=roles.label is not None)
+    names = FileNames(roles.class_names.get(roles.label or "", []), has_folders=roles.label is not None)
     digits = len(str(len(job.ds)))
     for portion in job.portions(texts, [roles.image]):
         columns = (
@@ -44,7 +44,7 @@ def write_image_files(job: ExportJob) -> None:
             if data is not None
         ]
         job.created.update(name.partition("/")[0] for name, _ in files)
-        job.destination.each(partial(_write_new, job.destination), files)
+        job.destination.each(partial(write_new, job.destination), files)
         job.rows += len(files)
     if job.rows < len(job.ds):
         job.notes.append(f"Skipped {counted(len(job.ds) - job.rows, 'row')} without an image.")
@@ -56,13 +56,13 @@ def write_image_files(job: ExportJob) -> None:
         job.notes.append(f"Renamed {counted(names.renamed_files, 'file')}, to make safe and distinct names.")
 
 
-class _Names:
+class FileNames:
     """Gives out names of one path component each, distinct also where letter case and accents are folded."""
 
-    def __init__(self, classes: list[str], *, has_folders: bool) -> None:
+    def __init__(self, classes: list[str], *, has_folders: bool, has_distinct_stems: bool = False) -> None:
         self.renamed_classes: list[str] = []
         self.renamed_files = 0
-        self._has_folders = has_folders
+        self._has_folders, self._has_distinct_stems = has_folders, has_distinct_stems
         self._folders: dict[str | None, str] = {}
         self._uses: Counter[int] = Counter()  # by hash, which is smaller than the name
         # Names that need no change go first, so that none of them loses its place to a changed one.
@@ -78,7 +78,10 @@ class _Names:
             suffix = fitting[0]
         prefix = f"{self._folder(label)}/" if self._has_folders else ""
         suffix = suffix or _rare_suffix(data)
-        name = self._claim(prefix + _safe(stem), suffix)
+        if self._has_distinct_stems:
+            name = self._claim(prefix + _safe(stem), "") + suffix
+        else:
+            name = self._claim(prefix + _safe(stem), suffix)
         self.renamed_files += name != prefix + stem + suffix
         return name
 
@@ -110,7 +113,7 @@ def _rare_suffix(data: bytes) -> str:
     return "." + {"JPEG2000": "jp2", "Netpbm": "pnm"}.get(name, name.lower())
 
 
-def _write_new(folder: Folder, file: tuple[str, bytes]) -> None:
+def write_new(folder: Folder, file: tuple[str, bytes]) -> None:
     name, data = file
     path = folder.local_path(name)
     if path is None:

@@ -43,6 +43,12 @@ def test_the_arrays_benchmark_checks_both_commits(tmp_path, shared_data):
 
 
 @pytest.mark.slow
+def test_the_coco_benchmark_loads_its_file_in_each_way(tmp_path, shared_data):
+    pytest.importorskip("pycocotools")
+    assert run_benchmark("coco_memory.py", tmp_path, shared_data).count("from_coco") == 2
+
+
+@pytest.mark.slow
 def test_the_cropping_benchmark_times_and_judges_each_store(tmp_path, shared_data):
     report = run_benchmark("cropping.py", tmp_path, shared_data, "--no-peers", "--only", "speed", "quality")
     assert report.count("256-pixel JPEGs") == 2

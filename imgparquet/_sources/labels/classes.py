@@ -54,13 +54,13 @@ def number_classes(names: Iterable[str], pinned: Pinned | None) -> Numbering:
         classes, numbers = _without_gaps(best), numbers_by(best)
     elif are_numbers and own:
         name_of, numbers = {number: name for name, number in own.items()}, own
-        classes = _without_gaps(name_of) if _is_listable(name_of) else None
+        classes = _without_gaps(name_of) if is_listable(name_of) else None
     else:
         classes, numbers = distinct, {name: number for number, name in enumerate(distinct)}
     return Numbering({name: numbers[same] for name, same in spelled.items() if same in numbers}, classes)
 
 
-def _is_listable(numbers: Collection[int]) -> bool:
+def is_listable(numbers: Collection[int]) -> bool:
     return min(numbers) >= 0 and max(numbers) < max(_MAX_SPARSE_CLASS, 4 * len(numbers))
 
 
@@ -209,7 +209,7 @@ def _readings(rows: _Grid) -> tuple[Pinned, Pinned]:
     columns = list(zip(*rows, strict=True))
     ids = [[int(match[1]) for match in map(_ID.fullmatch, column) if match] for column in columns]
     for position, numbers in enumerate(ids):
-        if len(set(numbers)) == len(rows) and _is_listable([max(number, 0) for number in numbers]):
+        if len(set(numbers)) == len(rows) and is_listable([max(number, 0) for number in numbers]):
             return _name_columns([*columns[:position], *columns[position + 1 :]], numbers), []
     # Ids that repeat or are missing are a slip, and counting rows would hide it.
     return [], [] if 2 * max(map(len, ids)) > len(rows) else _name_columns(columns, range(len(rows)))
