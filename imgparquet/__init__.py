@@ -8,6 +8,9 @@ from imgparquet.errors import ImgParquetError
 
 if TYPE_CHECKING:
     from imgparquet._build.source import Source
+    from imgparquet._edit.diff import diff
+    from imgparquet._edit.history import history, restore, tag
+    from imgparquet._edit.upkeep import vacuum, verify
     from imgparquet._explore.describe import describe
     from imgparquet._feature_store import FeatureStore
     from imgparquet._images.decode import decode_image
@@ -53,6 +56,7 @@ __all__ = [
     "concat",
     "decode_image",
     "describe",
+    "diff",
     "from_arrays",
     "from_coco",
     "from_dataset",
@@ -62,7 +66,12 @@ __all__ = [
     "from_libsvm",
     "from_voc",
     "from_yolo",
+    "history",
     "open_dataset",
+    "restore",
+    "tag",
+    "vacuum",
+    "verify",
     "write_dataset",
 ]
 
@@ -84,6 +93,7 @@ _MODULE_OF = {
     "concat": "_read.concatenation",
     "decode_image": "_images.decode",
     "describe": "_explore.describe",
+    "diff": "_edit.diff",
     "from_arrays": "_sources.arrays",
     "from_coco": "_sources.detection.coco",
     "from_dataset": "_sources.dataset",
@@ -93,7 +103,12 @@ _MODULE_OF = {
     "from_libsvm": "_sources.libsvm",
     "from_voc": "_sources.detection.voc",
     "from_yolo": "_sources.detection.yolo",
+    "history": "_edit.history",
     "open_dataset": "_read.dataset",
+    "restore": "_edit.history",
+    "tag": "_edit.history",
+    "vacuum": "_edit.upkeep",
+    "verify": "_edit.upkeep",
     "write_dataset": "_write_dataset",
 }
 

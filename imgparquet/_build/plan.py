@@ -106,6 +106,9 @@ def inspect_destination(folder: Folder) -> Snapshot | None:
         raise AlreadyExistsError(
             f"{folder.url_of()!r} is a file, and a dataset is a folder. Choose another name."
         )
+    # A dataset's own folder is not listed, since it may hold a million files.
+    if (latest := own and latest_snapshot(folder)) and latest.schema:
+        return latest
     names = [entry.name for entry in folder.entries() if not is_housekeeping(entry.name)]
     latest = None
     # Looked up apart, since a listing that runs beside another writer can show its files and not yet this folder.

@@ -8,7 +8,8 @@ from imgparquet._digests.captured import contents_digest
 from imgparquet._format.deletion import PART
 from imgparquet._format.manifest import Manifest
 from imgparquet._format.operations import Write
-from imgparquet._format.snapshot import BuildRecord, Snapshot
+from imgparquet._format.records import BuildRecord
+from imgparquet._format.snapshot import Snapshot
 from imgparquet._fs.folder import Folder
 from imgparquet._read.dataset import Dataset, dataset_of
 from imgparquet._text import counted

@@ -15,7 +15,8 @@ from imgparquet._digests.fingerprint import digest
 from imgparquet._format.commit import snapshots_after, tidy_up
 from imgparquet._format.deletion import PART, own_entries
 from imgparquet._format.operations import START_AFRESH, not_whole
-from imgparquet._format.snapshot import BuildRecord, Snapshot, read_snapshot
+from imgparquet._format.records import BuildRecord
+from imgparquet._format.snapshot import Snapshot, read_snapshot
 from imgparquet._format.verify import read_checksum
 from imgparquet._format.workspace import Workspace, is_settled, workspaces_in
 from imgparquet._fs.folder import Folder

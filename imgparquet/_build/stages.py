@@ -23,7 +23,8 @@ from imgparquet._build.task import Job, Key, Receipt, SpooledSlice, check_schema
 from imgparquet._dask.runner import Runner, is_process_local, progress_bar
 from imgparquet._format.manifest import DataFile
 from imgparquet._format.operations import WRITES, Write
-from imgparquet._format.snapshot import BuildRecord, Snapshot
+from imgparquet._format.records import BuildRecord
+from imgparquet._format.snapshot import Snapshot
 from imgparquet._format.workspace import Workspace
 from imgparquet._images.raster import Revised
 from imgparquet._schema.unischema import Unischema

@@ -138,7 +138,7 @@ class Receipt:
 
     def to_json(self) -> dict[str, Any]:
         files = [
-            {"file": vars(staged.file), "keys": staged.keys, "seen": seen} for staged, seen in self.files
+            {"file": staged.file.to_json(), "keys": staged.keys, "seen": seen} for staged, seen in self.files
         ]
         return {
             "files": files,
@@ -151,7 +151,7 @@ class Receipt:
     def from_json(cls, stored: dict[str, Any]) -> "Receipt":
         files = [
             (
-                StagedFile(DataFile(**entry["file"]), [tuple(key) for key in entry["keys"]]),
+                StagedFile(DataFile.from_json(entry["file"]), [tuple(key) for key in entry["keys"]]),
                 {name: Seen(*seen) for name, seen in entry["seen"].items()},
             )
             for entry in stored["files"]

@@ -36,7 +36,8 @@ from imgparquet._digests.captured import capturing
 from imgparquet._format.commit import commit, tidy_up
 from imgparquet._format.operations import START_AFRESH, Write
 from imgparquet._format.petastorm_metadata import check_readable
-from imgparquet._format.snapshot import BuildRecord, Snapshot, latest_snapshot
+from imgparquet._format.records import BuildRecord
+from imgparquet._format.snapshot import Snapshot, latest_snapshot
 from imgparquet._format.workspace import Workspace, new_workspace
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.names import METADATA

@@ -12,6 +12,7 @@ from imgparquet._cli.console import say
 from imgparquet._cli.demo import demo
 from imgparquet._cli.explore import report, show, stats
 from imgparquet._cli.export import export
+from imgparquet._cli.history import diff, history, restore, tag
 from imgparquet._cli.inspect import head, info, rejected
 from imgparquet._cli.maintenance import vacuum, verify
 from imgparquet._cli.store import store
@@ -52,7 +53,24 @@ def _fail(message: str, error: BaseException, status: int) -> None:
 
 @click.group(
     cls=_Commands,
-    commands=[build, info, head, rejected, stats, show, report, verify, vacuum, export, store, demo],
+    commands=[
+        build,
+        info,
+        head,
+        rejected,
+        stats,
+        show,
+        report,
+        history,
+        diff,
+        tag,
+        restore,
+        verify,
+        vacuum,
+        export,
+        store,
+        demo,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="imgparquet", prog_name="imgparquet")

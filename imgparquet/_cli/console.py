@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from imgparquet._text import printable
+from imgparquet._text import INTEGER, printable
 
 
 def _parse_storage_options(_context: Any, _parameter: Any, given: tuple[str, ...]) -> dict[str, Any] | None:
@@ -30,6 +30,10 @@ def _parse_storage_options(_context: Any, _parameter: Any, given: tuple[str, ...
     return options or None
 
 
+def number_or_tag(text: str) -> int | str:
+    return int(text) if INTEGER.fullmatch(text) else text
+
+
 def storage_options_flag(flag: str, help: str) -> Callable[[Any], Any]:
     return click.option(
         flag, multiple=True, metavar="KEY=VALUE|JSON", callback=_parse_storage_options, help=help
@@ -41,7 +45,9 @@ storage_options = storage_options_flag(
     "Options for the filesystem, such as endpoint_url=http://127.0.0.1:9000. May be repeated.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-snapshot = click.option("--snapshot", type=int, help="Use this snapshot instead of the newest.")
+snapshot = click.option(
+    "--snapshot", type=number_or_tag, metavar="NUMBER|TAG", help="Use this snapshot instead of the newest."
+)
 
 
 def scheduler(command: Any) -> Any:

@@ -165,7 +165,7 @@ def _parse_crop(text: str) -> Any:
 
 
 def _open_view(
-    url: str, where: tuple[str, ...], snapshot: int | None, storage_options: dict[str, Any] | None
+    url: str, where: tuple[str, ...], snapshot: int | str | None, storage_options: dict[str, Any] | None
 ) -> "Dataset":
     from imgparquet._cli.where import parse_condition
     from imgparquet._read.dataset import open_dataset
@@ -177,7 +177,7 @@ def _open_view(
 def _describe(
     url: str,
     where: tuple[str, ...],
-    snapshot: int | None,
+    snapshot: int | str | None,
     storage_options: dict[str, Any] | None,
     against: str | None,
     **describe_options: Any,

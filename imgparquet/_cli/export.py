@@ -32,7 +32,7 @@ def export(
     layout: str,
     image_column: str | None,
     label_column: str | None,
-    snapshot: int | None,
+    snapshot: int | str | None,
     storage_options: dict[str, Any] | None,
     dest_storage_options: dict[str, Any] | None,
     as_json: bool,

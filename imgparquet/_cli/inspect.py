@@ -24,7 +24,7 @@ _TEXT_SHOWN = 60
 @console.snapshot
 @console.storage_options
 @console.as_json
-def info(url: str, snapshot: int | None, storage_options: dict[str, Any] | None, as_json: bool) -> None:
+def info(url: str, snapshot: int | str | None, storage_options: dict[str, Any] | None, as_json: bool) -> None:
     """Show a dataset's size, schema, snapshots and unfinished builds."""
     from imgparquet._format.snapshot import latest_snapshot
     from imgparquet._fs.urls import open_folder
@@ -81,7 +81,7 @@ def info(url: str, snapshot: int | None, storage_options: dict[str, Any] | None,
 @console.storage_options
 @console.as_json
 def head(
-    url: str, count: int, snapshot: int | None, storage_options: dict[str, Any] | None, as_json: bool
+    url: str, count: int, snapshot: int | str | None, storage_options: dict[str, Any] | None, as_json: bool
 ) -> None:
     """Show the first rows. A large array appears as its dtype and shape."""
     from imgparquet._read.dataset import open_dataset
@@ -104,7 +104,9 @@ def head(
 @console.snapshot
 @console.storage_options
 @console.as_json
-def rejected(url: str, snapshot: int | None, storage_options: dict[str, Any] | None, as_json: bool) -> None:
+def rejected(
+    url: str, snapshot: int | str | None, storage_options: dict[str, Any] | None, as_json: bool
+) -> None:
     """List the inputs that builds rejected, with the reasons."""
     from imgparquet._read.dataset import open_dataset
 
@@ -118,10 +120,10 @@ def rejected(url: str, snapshot: int | None, storage_options: dict[str, Any] | N
 
 
 def _history(folder: "Folder") -> dict[str, list[dict[str, Any]]]:
-    from imgparquet._format.snapshot import history
+    from imgparquet._format.finding import history_of
     from imgparquet._format.workspace import unfinished_builds
 
-    return {"snapshots": history(folder, _SNAPSHOTS_SHOWN), "unfinished_builds": unfinished_builds(folder)}
+    return {"snapshots": history_of(folder, _SNAPSHOTS_SHOWN), "unfinished_builds": unfinished_builds(folder)}
 
 
 def _print_history(history: dict[str, list[dict[str, Any]]]) -> None:
@@ -129,7 +131,13 @@ def _print_history(history: dict[str, list[dict[str, Any]]]) -> None:
         say("\nSnapshots" + f" (the newest {len(snapshots)})" * (snapshots[0]["snapshot"] > 1))
         print_table(
             (
-                (each["snapshot"], each["operation"], each["created"], counted(each["rows"], "row"))
+                (
+                    each["snapshot"],
+                    each["operation"],
+                    each["created"],
+                    counted(each["rows"], "row"),
+                    ", ".join(each["tags"]),
+                )
                 for each in snapshots
             ),
             indent=2,

@@ -6,9 +6,7 @@ import click
 
 from imgparquet._cli import console
 from imgparquet._cli.console import print_json, print_table, say, size_text
-from imgparquet._text import counted
-
-_SECONDS_PER_DAY = 86_400
+from imgparquet._text import counted, some_of
 
 
 @click.command()
@@ -19,7 +17,7 @@ _SECONDS_PER_DAY = 86_400
 @console.as_json
 def verify(
     url: str,
-    snapshot: int | None,
+    snapshot: int | str | None,
     scheduler: str | None,
     workers: int | None,
     storage_options: dict[str, Any] | None,
@@ -29,17 +27,15 @@ def verify(
 
     The exit status is 1 if any file is damaged or missing.
     """
-    from imgparquet._dask.runner import Runner
-    from imgparquet._format.verify import find_damage
+    from imgparquet._edit.upkeep import verify as run_verify
     from imgparquet._read.dataset import open_dataset, view_of
 
     ds = open_dataset(url, snapshot=snapshot, storage_options=storage_options)
     files = view_of(ds).snapshot.files
-    with Runner(scheduler, workers) as runner:
-        problems = find_damage(view_of(ds).folder, view_of(ds).snapshot, runner)
+    result = run_verify(ds, scheduler=scheduler, workers=workers)
+    problems = [(problem["path"], problem["problem"]) for problem in result["problems"]]
     if as_json:
-        found = [{"path": path, "problem": problem} for path, problem in problems]
-        print_json({"ok": not problems, "files": len(files), "rows": len(ds), "problems": found})
+        print_json(result)
     elif problems:
         print_table(problems)
         say(
@@ -65,30 +61,49 @@ def verify(
     metavar="DAYS",
     help="Spare builds that were active more recently. With 0, a running build is stopped from committing.",
 )
+@click.option(
+    "--keep-history",
+    type=click.FloatRange(min=0),
+    metavar="DAYS",
+    help="End the untagged snapshots that were superseded longer ago.  [default: keep them all]",
+)
 @click.option("--dry-run", is_flag=True, help="List what would be deleted, and change nothing.")
 @console.storage_options
 @console.as_json
 def vacuum(
-    url: str, older_than: float, dry_run: bool, storage_options: dict[str, Any] | None, as_json: bool
+    url: str,
+    older_than: float,
+    keep_history: float | None,
+    dry_run: bool,
+    storage_options: dict[str, Any] | None,
+    as_json: bool,
 ) -> None:
-    """Delete what dead builds left behind. Committed rows are never touched."""
-    from imgparquet._format.vacuum import vacuum as run_vacuum
-    from imgparquet._fs.urls import open_folder
+    """Delete what dead builds left behind, and old history if asked.
+
+    The current rows and tagged snapshots are never touched.
+    """
+    from imgparquet._edit.upkeep import vacuum as run_vacuum
 
     result = run_vacuum(
-        open_folder(url, storage_options), idle_seconds=older_than * _SECONDS_PER_DAY, dry_run=dry_run
+        url,
+        older_than=older_than,
+        keep_history=keep_history,
+        dry_run=dry_run,
+        storage_options=storage_options,
     )
     if as_json:
-        print_json({"dry_run": dry_run, **vars(result)})
+        print_json(result)
         return
     if dry_run:
-        print_table([name] for name in result.files)
-    what = f"{counted(len(result.files), 'file')} ({size_text(result.bytes)})"
-    builds = counted(len(result.abandoned), "unfinished build")
+        print_table([name] for name in result["files"])
+    what = f"{counted(len(result['files']), 'file')} ({size_text(result['bytes'])})"
+    builds = counted(len(result["abandoned"]), "unfinished build")
     say(
         f"Would abandon {builds} and delete {what}." if dry_run else f"Abandoned {builds} and deleted {what}."
     )
-    if result.spared:
-        say(
-            f"Spared {counted(len(result.spared), 'build')} active in the last {older_than:g} days; see --older-than."
-        )
+    if keep_history is not None:
+        ended = f": {some_of(result['ended'], 20)}" if result["ended"] else ""
+        say(f"{'Would end' if dry_run else 'Ended'} {counted(len(result['ended']), 'snapshot')}{ended}.")
+    if result["spared"]:
+        spared = counted(len(result["spared"]), "build")
+        say(f"Spared {spared} active in the last {older_than:g} days; see --older-than.")

@@ -21,10 +21,11 @@ from imgparquet._digests.fingerprint import digest
 from imgparquet._feature_store.catalog import check_name
 from imgparquet._format.commit import commit
 from imgparquet._format.manifest import Manifest
+from imgparquet._format.numbering import snapshot_name
 from imgparquet._format.operations import Operation
 from imgparquet._format.partitions import SPLIT_COLUMN
 from imgparquet._format.petastorm_metadata import write_petastorm_metadata
-from imgparquet._format.snapshot import Snapshot, snapshot_name
+from imgparquet._format.snapshot import Snapshot
 from imgparquet._fs.folder import Folder
 from imgparquet._schema.unischema import Unischema, UnischemaField
 from imgparquet._text import printable, some_of
@@ -110,6 +111,8 @@ def separate_splits(folder: Folder, built: Snapshot, names: list[str]) -> dict[s
         built,
         schema=Unischema(built.schema.name, fields),
         partition_by=built.partition_by[1:],
+        field_ids={},
+        next_field_id=0,
         files=replace(
             built.files, partitions={key: built.files.partitions[key] for key in built.partition_by[1:]}
         ),
@@ -120,7 +123,9 @@ def separate_splits(folder: Folder, built: Snapshot, names: list[str]) -> dict[s
         rows[name] = int(files.row_groups.sum())
         # What the build rejected belongs to no split.
         record = replace(built.builds[0], rows=rows[name], rejected=0, ignored=0, filtered=0)
-        parts.append((split_folder(folder, name), replace(whole, files=files, builds=[record])))
+        parts.append(
+            (split_folder(folder, name), replace(whole, files=files, builds=[record], next_row_id=rows[name]))
+        )
     folder.remove(snapshot_name(built.number))
     for place, snapshot in parts:
         commit(_Adopt(place, built.id, None, snapshot))
@@ -133,4 +138,4 @@ def separate_splits(folder: Folder, built: Snapshot, names: list[str]) -> dict[s
 
 def _files_in(files: Manifest, prefix: str) -> Manifest:
     inside = files.where(lambda path: path.startswith(prefix))
-    return replace(inside, paths=[path.removeprefix(prefix) for path in inside.paths])
+    return replace(inside, paths=[path.removeprefix(prefix) for path in inside.paths]).renumbered()

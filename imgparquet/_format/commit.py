@@ -1,21 +1,20 @@
 """The commit: create an operation's snapshot if nobody else has taken its number, and tidy up afterwards."""
 
 import warnings
+from contextlib import suppress
 
 from imgparquet._format.deletion import delete_replaced
+from imgparquet._format.numbering import newest_number
 from imgparquet._format.operations import Operation
 from imgparquet._format.petastorm_metadata import update_petastorm_metadata
-from imgparquet._format.snapshot import (
-    Snapshot,
-    create_snapshot,
-    read_snapshot,
-    rejections_name,
-    snapshot_numbers,
-)
+from imgparquet._format.records import rejections_name
+from imgparquet._format.retiring import finish_retiring, retire
+from imgparquet._format.snapshot import COMMON_METADATA, Snapshot, create_snapshot, read_snapshot
 from imgparquet._format.workspace import Workspace, workspaces_in
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.names import METADATA
-from imgparquet.errors import ConflictError, DamagedDatasetError, ImgParquetWarning, NotFoundError
+from imgparquet._text import some_of
+from imgparquet.errors import DamagedDatasetError, ImgParquetWarning, NotFoundError
 
 
 def commit(operation: Operation) -> Snapshot:
@@ -41,16 +40,16 @@ def _publish(operation: Operation) -> Snapshot:
             return ours
         if why := operation.conflict(later):
             operation.discard_files()
-            raise ConflictError(
-                f"This {operation.noun} of {folder.url_of()!r} was not committed, because {why}. "
-                "Run it again if it is still wanted."
-            )
+            raise operation.refusal(why)
         try:
             if not placed:
                 operation.place_files()
                 placed = True
-            if create_snapshot(folder, snapshot := operation.snapshot_after(previous)):
-                return snapshot
+            snapshot = retire(
+                folder, previous, operation.snapshot_after(previous), keep=operation.keeps_replaced
+            )
+            if created := create_snapshot(folder, snapshot, previous):
+                return created
         except (NotFoundError, DamagedDatasetError):
             # A vacuum may have taken this operation's files; its snapshot then says so.
             if not snapshots_after(folder, previous):
@@ -58,16 +57,29 @@ def _publish(operation: Operation) -> Snapshot:
 
 
 def tidy_up(workspace: Workspace, snapshot: Snapshot) -> None:
-    """Do what follows a build's commit. The workspace goes last, so that a resume can finish this."""
+    """Do what follows a commit. The workspace goes last, so that a resume can finish this."""
     folder = workspace.folder
     folder.sync([METADATA])  # the process that committed may have died before it did this
     previous = None
-    if snapshot.operation == "overwrite" and snapshot.number > 1:
+    if snapshot.keeps_history:
+        if left := finish_retiring(folder, snapshot):
+            warnings.warn(
+                f"The replaced files {some_of(left)} of {folder.url_of()!r} lie behind a link, so they were not "
+                "deleted. Tools that read every Parquet file see their rows until you remove them.",
+                ImgParquetWarning,
+                stacklevel=2,
+            )
+    elif snapshot.operation == "overwrite" and snapshot.number > 1:
         previous = read_snapshot(folder, snapshot.number - 1)
         _finish_earlier_overwrite(folder, previous)
         rejections = [rejections_name(record.id) for record in previous.builds if record.rejected]
         delete_replaced(folder, previous, rejections)
-    if snapshot.petastorm or (previous and previous.petastorm):
+    replaces_all = snapshot.keeps_history and snapshot.operation in ("overwrite", "restore")
+    if (
+        snapshot.petastorm
+        or (previous and previous.petastorm)
+        or (replaces_all and folder.stat(COMMON_METADATA))
+    ):
         update_petastorm_metadata(folder)
     workspace.remove()
 
@@ -85,5 +97,10 @@ def _finish_earlier_overwrite(folder: Folder, replaced: Snapshot) -> None:
 
 
 def snapshots_after(folder: Folder, known: Snapshot | None) -> list[Snapshot]:
-    after = known.number if known else 0
-    return [read_snapshot(folder, number) for number in snapshot_numbers(folder) if number > after]
+    later = []
+    for number in range(known.number + 1 if known else 1, newest_number(folder) + 1):
+        with suppress(NotFoundError):  # somebody has deleted it
+            later.append(read_snapshot(folder, number))
+    if later and later[-1].is_tombstone:  # what ended it was committed just now
+        later += snapshots_after(folder, later[-1])
+    return later

@@ -8,7 +8,9 @@ from typing import Any
 import pyarrow as pa
 
 from imgparquet._format.manifest import DataFile
-from imgparquet._format.snapshot import Snapshot, snapshot_name
+from imgparquet._format.numbering import snapshot_name
+from imgparquet._format.retiring import stat_either_name
+from imgparquet._format.snapshot import Snapshot
 from imgparquet._fs.folder import Folder
 from imgparquet._schema.unischema import Unischema, UnischemaField
 from imgparquet.errors import DamagedDatasetError, SchemaError
@@ -45,7 +47,7 @@ def check_agreement(snapshot: Snapshot | None, file: DataFile, footer: Any) -> l
     except SchemaError:
         raise SnapshotMismatchError("the schema in its footer cannot be read") from None
     columns, listed, doubts = set(footer.schema.names), snapshot.schema.fields, []
-    for name in {**written, **listed}:
+    for name in file.side_columns or [name for name in {**written, **listed} if name not in snapshot.added]:
         if name not in listed:
             doubts += [f"it has the column {name!r}, which the snapshot leaves out"] * (name in columns)
         elif name not in written:
@@ -68,8 +70,8 @@ def check_longest_file(folder: Folder, snapshot: Snapshot) -> None:
 
     longest, found = snapshot.files[int(counts.argmax())], None
     with suppress(pa.ArrowException, OSError):
-        if entry := folder.stat(longest.path):
-            found = open_parquet(folder, longest.path, entry.size).metadata.num_rows
+        if entry := stat_either_name(folder, longest.path):
+            found = open_parquet(folder, entry.name, entry.size).metadata.num_rows
     # With a likely count, reading the file, or `verify`, says what is wrong with it.
     if found == rows or (found is None and rows <= longest.size * _LIKELY_ROWS_PER_BYTE):
         return

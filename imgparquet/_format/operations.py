@@ -2,20 +2,23 @@
 
 import json
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import count
 from typing import ClassVar
 
 from imgparquet._format.deletion import delete_files, folders_above, wrong_sizes
 from imgparquet._format.manifest import DataFile, Manifest
 from imgparquet._format.partitions import FolderNames
-from imgparquet._format.snapshot import BuildRecord, Snapshot, rejections_name
+from imgparquet._format.records import BuildRecord, rejections_name
+from imgparquet._format.snapshot import Snapshot
 from imgparquet._format.workspace import Workspace, is_settled, now
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.names import METADATA
 from imgparquet._schema.unischema import Unischema
 from imgparquet._text import some_of
-from imgparquet.errors import DamagedDatasetError
+from imgparquet.errors import ConflictError, DamagedDatasetError
 
 START_AFRESH = "Run it again without resume. `imgparquet vacuum` deletes what this attempt left."
 
@@ -29,6 +32,9 @@ class Operation(ABC):
     base: Snapshot | None
 
     noun: ClassVar[str]  # in messages
+    keeps_replaced: ClassVar[bool] = (
+        True  # whether the files that it replaces are retired, where history is kept
+    )
 
     @abstractmethod
     def conflict(self, later: list[Snapshot]) -> str | None:
@@ -40,7 +46,25 @@ class Operation(ABC):
 
     def snapshot_after(self, previous: Snapshot | None) -> Snapshot:
         previous = previous or Snapshot(0, "", None, Manifest.of([]))
-        return replace(self.applied_to(previous), number=previous.number + 1, id=self.id, created=now())
+        snapshot = self.applied_to(previous)
+        known, fresh = snapshot.field_ids, count(snapshot.next_field_id)
+        names = snapshot.schema.fields if snapshot.schema else ()
+        return replace(
+            snapshot,
+            number=previous.number + 1,
+            id=self.id,
+            created=now(),
+            field_ids={name: known[name] if name in known else next(fresh) for name in names},
+            next_field_id=next(fresh),
+            retiring=[],
+        )
+
+    def refusal(self, why: str) -> ConflictError:
+        return ConflictError(
+            f"This {self.noun} of {self.folder.url_of()!r} was not committed, because {why}. "
+            + ("Run it again" if self.noun == "build" else "Open the dataset and run it again")
+            + " if it is still wanted."
+        )
 
     def place_files(self) -> None:  # noqa: B027
         """Make its new files durable under their final names. This must bear repeating."""
@@ -52,10 +76,89 @@ class Operation(ABC):
         """Return what to warn of once it has committed."""
         return []
 
+    def _abandonment(self, newest: Snapshot | None) -> str | None:
+        if newest and self.id in newest.abandoned:
+            return "a vacuum took it for dead and deleted its files"
+        return None
+
 
 @dataclass(frozen=True)
-class Write(Operation):
-    """A finished build, whose files wait in the workspace of the same id."""
+class StagingOperation(Operation):
+    """An operation whose new files wait in the workspace of the same id."""
+
+    @property
+    def workspace(self) -> Workspace:
+        return Workspace(self.folder, self.id)
+
+    @cached_property
+    def named(self) -> list[DataFile]:
+        """Its files under their final names."""
+        parts, sides, inside = count(), count(), self.workspace.name() + "/"
+
+        def final(file: DataFile) -> DataFile:
+            named_sides = tuple(
+                replace(side, path=f"{METADATA}/columns/{self.id}-{next(sides):05d}.columns")
+                if side.path.startswith(inside)
+                else side
+                for side in file.sides
+            )
+            path = file.path
+            if path.startswith(inside):
+                path = f"{self._names.folder_of(file.partition)}part-{self.id}-{next(parts):05d}.parquet"
+            return replace(file, path=path, sides=named_sides)
+
+        return [final(file) for file in self._staged()]
+
+    def place_files(self) -> None:
+        workspace, folder, moves = self.workspace, self.folder, self._moves()
+        # While no file has moved, a resume can still write a damaged one again.
+        found = {workspace.name(entry.name): entry.size for entry in folder.entries(workspace.name())}
+        is_build = self.noun == "build"
+        if cut := [path for path, _, size in moves if found.get(path, size) != size]:
+            resume = "Run it again with resume=True (--resume), which writes them anew."
+            raise not_whole(workspace, cut, resume if is_build else "Run it again.")
+        sizes = {target: size for _, target, size in moves}
+        for name, data in self._small_files().items():
+            folder.write(name, data)
+            sizes[name] = len(data)
+        folder.each(lambda move: folder.move(*move), moves)
+        if cut := wrong_sizes(folder, list(sizes), sizes.values()):
+            raise not_whole(workspace, cut, START_AFRESH if is_build else "Run it again.")
+        folder.sync(dict.fromkeys([*folders_above(sizes), METADATA, ""]))
+
+    def discard_files(self) -> None:
+        delete_files(self.folder, [*(target for _, target, _ in self._moves()), *self._small_files()])
+        self.workspace.remove()
+
+    def doubts(self) -> list[str]:
+        self._moves()  # no file is named yet if an earlier attempt has committed
+        return self._names.doubts()
+
+    @abstractmethod
+    def _staged(self) -> list[DataFile]: ...
+
+    @abstractmethod
+    def _small_files(self) -> dict[str, bytes]: ...
+
+    @abstractmethod
+    def _folder_names(self) -> FolderNames: ...
+
+    @cached_property
+    def _names(self) -> FolderNames:
+        return self._folder_names()
+
+    def _moves(self) -> list[tuple[str, str, int]]:
+        return [
+            (staged.path, named.path, staged.size)
+            for pair in zip(self._staged(), self.named, strict=True)
+            for staged, named in zip(*map(DataFile.with_side_files, pair), strict=True)
+            if staged.path != named.path
+        ]
+
+
+@dataclass(frozen=True)
+class Write(StagingOperation):
+    """A finished build."""
 
     schema: Unischema
     partition_by: list[str]
@@ -67,73 +170,40 @@ class Write(Operation):
     noun = "build"
     keeps_rows: ClassVar[bool] = False
 
-    @property
-    def workspace(self) -> Workspace:
-        return Workspace(self.folder, self.id)
-
-    @cached_property
-    def files(self) -> Manifest:
-        """The staged files under their final names."""
-        return Manifest.of(
-            replace(file, path=f"{self._names.folder_of(file.partition)}part-{self.id}-{number:05d}.parquet")
-            for number, file in enumerate(self.staged)
-        )
-
     def conflict(self, later: list[Snapshot]) -> str | None:
-        if rivals := self._rivals([snapshot.operation for snapshot in later]):
-            return f"another writer's {'overwrite' if 'overwrite' in rivals else rivals[0]} came first"
-        if (previous := later[-1] if later else self.base) and self.id in previous.abandoned:
-            return "a vacuum took it for dead and deleted its files"
-        return None
+        rivals = {snapshot.operation for snapshot in later} - {"vacuum", "tag"}
+        if self.keeps_rows:
+            rivals &= {"overwrite", "restore", "purge"}
+        return came_first(later, rivals) or self._abandonment(later[-1] if later else self.base)
 
     def applied_to(self, previous: Snapshot) -> Snapshot:
         return replace(
             previous,
             operation="create",
             schema=self.schema,
-            files=self.files,
+            files=Manifest.of(self.named),
             partition_by=self.partition_by,
             petastorm=self.petastorm,
             builds=[self.record],
+            lineage=self.id,
+            next_row_id=self.record.rows,
+            field_ids={},
+            next_field_id=0,
+            added=[],
+            optional=[],
+            salt=previous.salt if previous.keeps_history else self.id,
         )
 
-    def place_files(self) -> None:
-        workspace, folder = self.workspace, self.folder
-        # While no file has moved, a resume can still write a damaged one again.
-        found = {workspace.name(entry.name): entry.size for entry in folder.entries(workspace.name())}
-        if cut := [file.path for file in self.staged if found.get(file.path, file.size) != file.size]:
-            raise not_whole(
-                workspace, cut, "Run it again with resume=True (--resume), which writes them anew."
-            )
-        paths, sizes = list(self.files.paths), [file.size for file in self.staged]
-        moves = list(zip([file.path for file in self.staged], paths, sizes, strict=True))
-        if self.rejections:
-            lines = (json.dumps({"path": path, "reason": reason}) + "\n" for path, reason in self.rejections)
-            data = "".join(lines).encode()
-            folder.write(rejections_name(self.id), data)
-            paths.append(rejections_name(self.id))
-            sizes.append(len(data))
-        folder.each(lambda move: folder.move(*move), moves)
-        if cut := wrong_sizes(folder, paths, sizes):
-            raise not_whole(workspace, cut, START_AFRESH)
-        folder.sync([*folders_above(self.files.paths), METADATA, ""])
+    def _staged(self) -> list[DataFile]:
+        return self.staged
 
-    def discard_files(self) -> None:
-        delete_files(self.folder, [*self.files.paths, rejections_name(self.id)])
-        self.workspace.remove()
+    def _small_files(self) -> dict[str, bytes]:
+        lines = (json.dumps({"path": path, "reason": reason}) + "\n" for path, reason in self.rejections)
+        return {rejections_name(self.id): "".join(lines).encode()} if self.rejections else {}
 
-    def doubts(self) -> list[str]:
-        for file in self.staged:  # none is named yet if an earlier attempt has committed
-            self._names.folder_of(file.partition)
-        return self._names.doubts()
-
-    def _rivals(self, operations: list[str]) -> list[str]:
-        return [operation for operation in operations if operation != "vacuum"]
-
-    @cached_property
-    def _names(self) -> FolderNames:
-        existing = [(file.path, file.partition) for file in self.base.files] if self.base else []
-        return FolderNames(existing, keep=self.keeps_rows, petastorm=self.petastorm)
+    def _folder_names(self) -> FolderNames:
+        files = self.base.files if self.base else Manifest.of([])
+        return FolderNames.beside(files, keep=self.keeps_rows, petastorm=self.petastorm)
 
 
 class Create(Write):
@@ -151,23 +221,37 @@ class Overwrite(Write):
         if previous.schema is None:
             return created
         replaced = [record.id for record in previous.builds]
-        return replace(created, operation="overwrite", abandoned=previous.abandoned + replaced)
+        if not previous.keeps_history:
+            return replace(created, operation="overwrite", abandoned=previous.abandoned + replaced)
+        purged = [replace(file, forgotten=True) for file in previous.deleted_keys if file.purged]
+        return replace(
+            created, operation="overwrite", finished=previous.finished + replaced, deleted_keys=purged
+        )
 
 
+@dataclass(frozen=True)
 class Append(Write):
     """Rows after whichever are there. It read only the schema and the partitioning, which must still fit."""
+
+    # Given the newest snapshot, says which of the keys that this build found absent have been added since.
+    clash: Callable[[Snapshot], str | None] | None = None
 
     keeps_rows = True
 
     def conflict(self, later: list[Snapshot]) -> str | None:
         if why := super().conflict(later):
             return why
-        previous = later[-1] if later else self.base
+        base, previous = self.base, later[-1] if later else self.base
         if previous is None or previous.schema is None:
             return None
-        if previous.partition_by != self.partition_by or not _agreed_schema(previous.schema, self.schema):
+        had_columns = base is not None and base.schema is not None
+        if previous.added != (base.added if base else []) or (
+            base and had_columns and previous.field_ids != base.field_ids
+        ):
+            return "an edit changed the columns first"
+        if previous.partition_by != self.partition_by or not agreed_schema(previous.schema, self.schema):
             return "another writer committed a different schema, partitioning or class numbers first"
-        return None
+        return self.clash(previous) if later and self.clash else None
 
     def applied_to(self, previous: Snapshot) -> Snapshot:
         if previous.schema is None:
@@ -175,14 +259,12 @@ class Append(Write):
         return replace(
             previous,
             operation="append",
-            schema=_agreed_schema(previous.schema, self.schema),
-            files=previous.files + self.files,
+            schema=agreed_schema(previous.schema, self.schema),
+            files=previous.files + Manifest.of(self.named, previous.next_row_id),
+            next_row_id=previous.next_row_id + self.record.rows,
             petastorm=previous.petastorm or self.petastorm,
             builds=[*previous.builds, self.record],
         )
-
-    def _rivals(self, operations: list[str]) -> list[str]:
-        return [operation for operation in operations if operation == "overwrite"]
 
 
 WRITES: dict[str, type[Write]] = {"create": Create, "append": Append, "overwrite": Overwrite}
@@ -190,19 +272,40 @@ WRITES: dict[str, type[Write]] = {"create": Create, "append": Append, "overwrite
 
 @dataclass(frozen=True)
 class Abandon(Operation):
-    """A vacuum's snapshot. Once it exists, the dead builds cannot commit, so their files are safe to delete."""
+    """A vacuum's snapshot. Once it exists, nothing can come to need the dead builds' or ended snapshots' files."""
 
     dead: list[str]
+    ends: list[int] = field(default_factory=list)
 
     noun = "vacuum"
 
     def conflict(self, later: list[Snapshot]) -> str | None:
         if later and any(is_settled(build_id, later[-1]) for build_id in self.dead):
             return "a build that it took for dead has been committed or abandoned since"
+        if later and not set(self.ends).isdisjoint(later[-1].tags.values()):
+            return "a snapshot that it was to end has been tagged since"
         return None
 
     def applied_to(self, previous: Snapshot) -> Snapshot:
-        return replace(previous, operation="vacuum", abandoned=previous.abandoned + self.dead)
+        ended = with_ended(previous.ended, self.ends)
+        return replace(previous, operation="vacuum", abandoned=previous.abandoned + self.dead, ended=ended)
+
+
+def came_first(later: Iterable[Snapshot], rivals: Collection[str]) -> str | None:
+    found = [snapshot.operation for snapshot in later if snapshot.operation in rivals]
+    return (
+        f"another writer's {'overwrite' if 'overwrite' in found else found[0]} came first" if found else None
+    )
+
+
+def with_ended(runs: Sequence[list[int]], numbers: Iterable[int]) -> list[list[int]]:
+    joined: list[list[int]] = []
+    for first, last in sorted([*runs, *([number, number] for number in numbers)]):
+        if joined and first <= joined[-1][1] + 1:
+            joined[-1][1] = max(last, joined[-1][1])
+        else:
+            joined.append([first, last])
+    return joined
 
 
 def not_whole(workspace: Workspace, paths: list[str], advice: str) -> DamagedDatasetError:
@@ -212,7 +315,7 @@ def not_whole(workspace: Workspace, paths: list[str], advice: str) -> DamagedDat
     )
 
 
-def _agreed_schema(theirs: Unischema, ours: Unischema) -> Unischema | None:
+def agreed_schema(theirs: Unischema, ours: Unischema) -> Unischema | None:
     """Return the schema for both writers' rows: the same fields, where one's classes extend the other's."""
     if theirs.fields.keys() != ours.fields.keys():
         return None

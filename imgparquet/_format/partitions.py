@@ -64,6 +64,14 @@ class FolderNames:
                 above += f"{name}/"
                 self._taken.setdefault(_folded(above), above)
 
+    @classmethod
+    def beside(cls, files: Any, *, keep: bool, petastorm: bool) -> "FolderNames":
+        """Take the existing folders from a Manifest."""
+        rows = zip(files.paths, zip(*files.partitions.values(), strict=True), strict=False)
+        folders = dict.fromkeys((path[: path.rfind("/") + 1], values) for path, values in rows)
+        existing = [(folder, dict(zip(files.partitions, values, strict=True))) for folder, values in folders]
+        return cls(existing, keep=keep, petastorm=petastorm)
+
     def folder_of(self, partition: Partition) -> str:
         """Return `key=value/` for each column."""
         above = ""

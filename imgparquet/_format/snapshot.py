@@ -2,50 +2,80 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
 from typing import Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_64
 
 from imgparquet._format.manifest import Manifest
+from imgparquet._format.numbering import leave_hint, newest_number, snapshot_name
+from imgparquet._format.records import BuildRecord, KeyFile, check_records
+from imgparquet._format.segments import Segment, SegmentWriter, read_segment
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.names import METADATA
 from imgparquet._schema.codecs import CODEC_FEATURES
-from imgparquet._schema.unischema import Unischema, features_of
+from imgparquet._schema.unischema import Unischema, features_of, field_from_dict, field_to_dict
 from imgparquet._text import some_of
-from imgparquet.errors import DamagedDatasetError, FormatVersionError
+from imgparquet.errors import DamagedDatasetError, FormatVersionError, NotFoundError
 
-_LATEST_VERSION = 2
 COMMON_METADATA = "_common_metadata"  # Petastorm's
 
-_SNAPSHOT_NAME = re.compile(r"snapshot-(\d{6,})\.json")
-
-
-@dataclass(frozen=True)
-class BuildRecord:
-    """What became of one build's inputs: rows + rejected + ignored + filtered were listed."""
-
-    id: str
-    fingerprint: str
-    rows: int
-    rejected: int
-    ignored: int
-    filtered: int
-    notes: list[str]
+_LATEST_VERSION = 2
+_FEATURES = {*CODEC_FEATURES, "manifests", "history", "tombstone"}
+# Without manifests each snapshot repeats the last, so this bounds its size times the number of its builds.
+_OVERSIZED_BYTES = 2**22
+_LEAST_ENTRY_BYTES = 128
+# What a snapshot with manifests stores as it is, beside its lists.
+_PLAIN_KEYS = {
+    "lineage": str,
+    "next_row_id": int,
+    "field_ids": dict,
+    "next_field_id": int,
+    "added": list,
+    "optional": list,
+    "tags": dict,
+    "salt": str,
+    "ended": list,
+}
+_LISTS = ("files", "builds", "abandoned", "finished", "deleted_keys", "retiring")
 
 
 @dataclass(frozen=True)
 class Snapshot:
     number: int
     id: str  # of the operation that made it
-    schema: Unischema | None  # None only where a vacuum came before any build had committed
+    schema: Unischema | None  # None in a tombstone, and where a vacuum came before any build had committed
     files: Manifest
     operation: str = "create"
     created: str = ""
     partition_by: list[str] = field(default_factory=list)
     petastorm: bool = False
-    builds: list[BuildRecord] = field(default_factory=list)  # those whose rows it holds
-    abandoned: list[str] = field(default_factory=list)  # builds that may never commit
+    builds: list[BuildRecord] = field(default_factory=list)  # those that its rows came from
+    abandoned: list[str] = field(default_factory=list)  # builds and edits that may never commit
+    finished: list[str] = field(default_factory=list)  # committed edits, and builds that `builds` has lost
+    lineage: str = ""  # the id of the build that numbered rows and fields from 0
+    next_row_id: int = 0
+    field_ids: dict[str, int] = field(default_factory=dict)
+    next_field_id: int = 0
+    added: list[str] = field(default_factory=list)  # the columns that live in side files
+    optional: list[str] = field(default_factory=list)  # those that were ever added, which an append may omit
+    tags: dict[str, int] = field(default_factory=dict)
+    deleted_keys: list[KeyFile] = field(default_factory=list)
+    salt: str = ""  # of those keys' hashes
+    retiring: list[str] = field(
+        default_factory=list
+    )  # replaced files that may still be under their old names
+    ended: list[list[int]] = field(default_factory=list)  # the first and last of each run of tombstones
+    keeps_history: bool = False  # from the first edit or tag on, replaced files are retired
+    # Where its lists are stored, by their names. None if it has no manifests.
+    segments: dict[str, list[Segment]] | None = None
+    is_tombstone: bool = False
 
     is_foreign: ClassVar[bool] = False
 
@@ -53,10 +83,33 @@ class Snapshot:
     def rows(self) -> int:
         return int(self.files.row_groups.sum())
 
+    @property
+    def stored_schema(self) -> Unischema:
+        """The schema of the data files, with the partition columns."""
+        assert self.schema is not None
+        return Unischema(
+            self.schema.name, [f for f in self.schema.fields.values() if f.name not in self.added]
+        )
+
+    @cached_property
+    def rows_digest(self) -> str:
+        """What tells its rows' ids and row groups from any others, whatever their values."""
+        digest = xxh3_64((self.lineage or self.id).encode())
+        for array in (self.files.row_groups, self.files.runs):
+            digest.update(array.astype("<i8").tobytes())
+        return digest.hexdigest()
+
     def row_ids(self, positions: np.ndarray) -> np.ndarray:
         """Return the ids that the rows at these positions keep for life. Splits and augmentation hash them."""
-        # Rows are only ever added at the end, so a row's id is its position.
-        return positions
+        return self.files.row_ids(positions)
+
+    def positions_of(self, ids: np.ndarray) -> np.ndarray:
+        """Return where the rows with these ids are, or -1."""
+        return self.files.positions_of(ids)
+
+    def has_ended(self, number: int) -> bool:
+        """Whether a purge or a vacuum has ended that snapshot, even if its tombstone is yet to be written."""
+        return any(first <= number <= last for first, last in self.ended)
 
 
 @dataclass(frozen=True)
@@ -72,82 +125,153 @@ class ForeignSnapshot(Snapshot):
     is_foreign: ClassVar[bool] = True
 
 
-def snapshot_name(number: int) -> str:
-    return f"{METADATA}/snapshot-{number:06d}.json"
-
-
-def rejections_name(build_id: str) -> str:
-    return f"{METADATA}/rejected-{build_id}.jsonl"
-
-
-def snapshot_numbers(folder: Folder) -> list[int]:
-    matches = (_SNAPSHOT_NAME.fullmatch(entry.name) for entry in folder.entries(METADATA))
-    return sorted(int(match[1]) for match in matches if match)
+def why_gone(snapshot: Snapshot, newest: Snapshot) -> str | None:
+    """Say why an earlier snapshot can no longer be read, or return None."""
+    if snapshot.is_tombstone or newest.has_ended(snapshot.number):
+        return "a purge, or a vacuum with keep_history, has ended it"
+    if snapshot.lineage in newest.abandoned:
+        return "a later overwrite deleted its files"
+    return None
 
 
 def latest_snapshot(folder: Folder) -> Snapshot | None:
-    numbers = snapshot_numbers(folder)
-    return read_snapshot(folder, numbers[-1]) if numbers else None
+    number, snapshot = 0, None
+    # A tombstone means that a later snapshot was committed just now.
+    while (snapshot is None or snapshot.is_tombstone) and number < (number := newest_number(folder)):
+        snapshot = read_snapshot(folder, number)
+    if snapshot and snapshot.is_tombstone:
+        raise DamagedDatasetError(
+            f"The newest snapshot of {folder.url_of()!r} is missing: number {number} was ended by a later one. "
+            "Restore it from a copy."
+        )
+    return snapshot
 
 
 def read_snapshot(folder: Folder, number: int) -> Snapshot:
-    name = snapshot_name(number)
-    data = folder.read(name)
-    try:
+    stored = read_stored(folder, number)
+    with naming_damage(folder, number):
+        try:
+            return _from_json(folder, stored, number)
+        except NotFoundError as error:
+            if read_stored(folder, number) == stored:
+                raise ValueError(str(error).rstrip(".")) from None
+    return read_snapshot(folder, number)  # it has just been ended, and its manifests have gone
+
+
+def read_stored(folder: Folder, number: int) -> dict[str, Any]:
+    """Return a snapshot's JSON, without the segments of its lists."""
+    data = folder.read(snapshot_name(number))
+    with naming_damage(folder, number):
         stored = json.loads(data)
-        _check_is_readable(stored, folder.url_of(name))
-        return _from_json(stored, number)
+        _check_is_readable(stored, folder.url_of(snapshot_name(number)))
+    return stored
+
+
+@contextmanager
+def naming_damage(folder: Folder, number: int) -> Iterator[None]:
+    try:
+        yield
     except FormatVersionError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, pa.ArrowException) as error:
         earlier = f", or open an earlier one with snapshot={number - 1}" if number > 1 else ""
         raise DamagedDatasetError(
-            f"The snapshot {folder.url_of(name)!r} is damaged ({type(error).__name__}: {error}). "
+            f"The snapshot {folder.url_of(snapshot_name(number))!r} is damaged ({type(error).__name__}: {error}). "
             f"Restore it from a copy{earlier}."
         ) from None
 
 
-def history(folder: Folder, count: int) -> list[dict[str, Any]]:
-    """Describe the newest `count` snapshots, oldest first."""
-    # Each snapshot lists every file, so reading a long history whole would take quadratic time.
-    snapshots = folder.each(lambda number: read_snapshot(folder, number), snapshot_numbers(folder)[-count:])
-    return [
-        {"snapshot": each.number, "operation": each.operation, "created": each.created, "rows": each.rows}
-        for each in snapshots
-    ]
+def create_snapshot(folder: Folder, snapshot: Snapshot, previous: Snapshot | None) -> Snapshot | None:
+    """Commit a snapshot, and return it as it was stored. Return None if another writer took its number."""
+    data = _without_manifests(snapshot)
+    if data is None:
+        writer = SegmentWriter(snapshot.number)
+        snapshot, data = _with_manifests(snapshot, previous, writer)
+        writer.save(folder)
+    created = folder.create(snapshot_name(snapshot.number), data)
+    folder.sync([METADATA])
+    if not created:
+        return None
+    leave_hint(folder, snapshot.number)
+    return snapshot
 
 
-def create_snapshot(folder: Folder, snapshot: Snapshot) -> bool:
-    """Commit a snapshot. Return False if another writer took its number."""
-    features = features_of(snapshot.schema) if snapshot.schema else []
-    stored = {
+def write_tombstone(folder: Folder, number: int) -> None:
+    """Replace a snapshot by a file that holds its number, and all that slow writers and readers' states ask of it."""
+    try:
+        snapshot = read_snapshot(folder, number)
+        if snapshot.is_tombstone:
+            return
+        kept = {key: getattr(snapshot, key) for key in ("id", "operation", "created", "rows_digest")}
+    except DamagedDatasetError:
+        kept = dict.fromkeys(("id", "operation", "created", "rows_digest"), "")
+    folder.write(
+        snapshot_name(number), json.dumps({"format_version": 2, "features": ["tombstone"], **kept}).encode()
+    )
+
+
+def has_feature(stored: dict[str, Any], feature: str) -> bool:
+    return stored["format_version"] > 1 and feature in stored["features"]
+
+
+def segments_in(stored: dict[str, Any]) -> dict[str, list[Segment]]:
+    listed = stored["manifests"] if has_feature(stored, "manifests") else {}
+    return {key: [Segment(*segment) for segment in segments] for key, segments in listed.items()}
+
+
+def _head(snapshot: Snapshot, features: list[str]) -> dict[str, Any]:
+    features = [*(features_of(snapshot.schema) if snapshot.schema else []), *features]
+    schema = snapshot.schema
+    return {
         # The oldest version that can hold it, so that earlier releases read all that they can.
         **({"format_version": 2, "features": features} if features else {"format_version": 1}),
         "id": snapshot.id,
         "operation": snapshot.operation,
         "created": snapshot.created,
-        "unischema": snapshot.schema and json.loads(snapshot.schema.to_json()),
+        "unischema": schema
+        and {"name": schema.name, "fields": [*map(field_to_dict, schema.fields.values())]},
         "partition_by": snapshot.partition_by,
         "petastorm": snapshot.petastorm,
-        "builds": [vars(build) for build in snapshot.builds],
-        "abandoned": snapshot.abandoned,
-        "files": snapshot.files.to_json(),
     }
-    created = folder.create(snapshot_name(snapshot.number), json.dumps(stored).encode())
-    folder.sync([METADATA])
-    return created
 
 
-def read_rejections(folder: Folder, snapshot: Snapshot) -> list[dict[str, str]]:
-    rejections = []
-    for name in (rejections_name(build.id) for build in snapshot.builds if build.rejected):
-        try:
-            rejections += [json.loads(line) for line in folder.read(name).splitlines()]
-        except ValueError as error:
-            raise DamagedDatasetError(
-                f"{folder.url_of(name)!r} is damaged ({error}). Restore it from a copy."
-            ) from None
-    return rejections
+def _without_manifests(snapshot: Snapshot) -> bytes | None:
+    """Return None if the snapshot needs manifests."""
+    most = _OVERSIZED_BYTES // max(1, len(snapshot.builds))
+    needs_manifests = snapshot.segments is not None or snapshot.keeps_history or snapshot.ended
+    if needs_manifests or len(snapshot.files) * _LEAST_ENTRY_BYTES > most:
+        return None
+    stored = {
+        **_head(snapshot, []),
+        "builds": [build.to_json() for build in snapshot.builds],
+        "abandoned": snapshot.abandoned,
+        "files": [replace(file, id_runs=()).to_json() for file in snapshot.files],
+    }
+    data = json.dumps(stored).encode()
+    return data if len(data) <= most else None
+
+
+def _with_manifests(
+    snapshot: Snapshot, previous: Snapshot | None, writer: SegmentWriter
+) -> tuple[Snapshot, bytes]:
+    stored = _head(snapshot, ["manifests", *["history"] * snapshot.keeps_history])
+    stored |= {"rows": snapshot.rows} | {key: getattr(snapshot, key) for key in _PLAIN_KEYS}
+    before, reusable = (_lists(previous), previous.segments or {}) if previous else ({}, {})
+    segments: dict[str, list[Segment]] = {}
+    tails = {}
+    for key, entries in _lists(snapshot).items():
+        cut, tails[key] = writer.cut(entries, before.get(key, []), reusable.get(key, ()))
+        segments |= {key: cut} if cut else {}
+    for each in stored["unischema"]["fields"] if snapshot.schema else ():
+        each["classes"] = tails.pop(f"classes/{each['name']}", None)
+    data = json.dumps({**stored, "manifests": segments, **tails}, separators=(",", ":"))
+    return replace(snapshot, segments=segments), data.encode()
+
+
+def _lists(snapshot: Snapshot) -> dict[str, Any]:
+    fields = snapshot.schema.fields.values() if snapshot.schema else ()
+    classes = {f"classes/{each.name}": each.classes for each in fields if each.classes is not None}
+    return {key: getattr(snapshot, key) for key in _LISTS} | classes
 
 
 def _check_is_readable(stored: dict[str, Any], url: str) -> None:
@@ -157,44 +281,86 @@ def _check_is_readable(stored: dict[str, Any], url: str) -> None:
             f"{url!r} has format version {version}, and this release reads up to version "
             f"{_LATEST_VERSION}. {upgrade}"
         )
-    if version > 1 and (unknown := sorted(set(stored["features"]) - CODEC_FEATURES)):
+    if version > 1 and (unknown := sorted(set(stored["features"]) - _FEATURES)):
         raise FormatVersionError(
             f"{url!r} needs {some_of(unknown)} of format version {version}, which this release lacks. {upgrade}"
         )
 
 
-def _from_json(stored: dict[str, Any], number: int) -> Snapshot:
-    schema = None if stored["unischema"] is None else Unischema.from_json(json.dumps(stored["unischema"]))
-    if schema is None and stored["files"]:
-        raise ValueError("it has files but no schema")
-    fields, partition_by = schema.fields if schema else {}, list(stored["partition_by"])
+def _from_json(folder: Folder, stored: dict[str, Any], number: int) -> Snapshot:
+    bare = Snapshot(number, stored["id"], None, Manifest.of([]), stored["operation"], stored["created"])
+    if has_feature(stored, "tombstone"):
+        return replace(bare, is_tombstone=True)
+    segments = segments_in(stored)
+    wanted = [*chain.from_iterable(segments.values())]
+    read = dict(zip(wanted, folder.each(lambda each: read_segment(folder, each), wanted), strict=True))
+
+    def whole(key: str, tail: Any) -> Any:
+        return [*chain.from_iterable(map(read.get, segments[key])), *tail] if key in segments else tail  # type: ignore[arg-type]
+
+    schema, partition_by = stored["unischema"], list(stored["partition_by"])
+    if schema is not None:
+        listed = ({**f, "classes": whole(f"classes/{f['name']}", f["classes"])} for f in schema["fields"])
+        schema = Unischema(schema["name"], map(field_from_dict, listed))
+    fields = schema.fields if schema else {}
     if len(fields.keys() & partition_by) < len(partition_by):
         raise ValueError(f"its schema does not fit the partition columns {some_of(partition_by)}")
-    snapshot = Snapshot(
-        number=number,
-        id=stored["id"],
+    tail = Manifest.from_json(stored["files"], partition_by)
+    files = Manifest.joined([*(read[segment] for segment in segments.get("files", ())), tail])
+    files.check([fields[key] for key in partition_by])
+    if schema is None and files:
+        raise ValueError("it has files but no schema")
+    builds = [BuildRecord(**build) for build in whole("builds", stored["builds"])]
+    snapshot = replace(
+        bare,
         schema=schema,
-        files=Manifest.from_json(stored["files"], [fields[key] for key in partition_by]),
-        operation=stored["operation"],
-        created=stored["created"],
+        files=files,
         partition_by=partition_by,
         petastorm=stored["petastorm"],
-        builds=[BuildRecord(**build) for build in stored["builds"]],
-        abandoned=list(stored["abandoned"]),
+        builds=builds,
+        abandoned=list(whole("abandoned", stored["abandoned"])),
+        lineage=builds[0].id if builds else "",
+        salt=builds[0].id if builds else "",
+        next_row_id=int(files.row_groups.sum()),
+        field_ids={name: index for index, name in enumerate(fields)},
+        next_field_id=len(fields),
     )
-    _check_builds(snapshot)
+    if has_feature(stored, "manifests"):
+        snapshot = replace(
+            snapshot,
+            **{key: stored[key] for key in _PLAIN_KEYS},
+            finished=list(whole("finished", stored["finished"])),
+            deleted_keys=[KeyFile(**each) for each in whole("deleted_keys", stored["deleted_keys"])],
+            retiring=list(whole("retiring", stored["retiring"])),
+            keeps_history=has_feature(stored, "history"),
+            segments=segments,
+        )
+        _check_version_2(snapshot, stored)
+    check_records(snapshot.builds, snapshot.abandoned, snapshot.deleted_keys)
+    if not snapshot.keeps_history and snapshot.rows != sum(build.rows for build in builds):
+        raise ValueError("its files do not hold the rows that its builds wrote")
     return snapshot
 
 
-def _check_builds(snapshot: Snapshot) -> None:
-    ids = [build.id for build in snapshot.builds]
-    if not all(re.fullmatch(r"[0-9a-f]+", build_id) for build_id in [*ids, *snapshot.abandoned]):
-        raise ValueError("a build's id is not valid")
-    if len(set(ids) - set(snapshot.abandoned)) < len(ids):
-        raise ValueError("it lists a build twice, or as both committed and abandoned")
-    for build in snapshot.builds:
-        counts = (build.rows, build.rejected, build.ignored, build.filtered)
-        if not all(type(n) is int and n >= 0 for n in counts) or not isinstance(build.notes, list):
-            raise ValueError(f"the entry for the build {build.id} is not valid")
-    if snapshot.rows != sum(build.rows for build in snapshot.builds):
-        raise ValueError("its files do not hold the rows that its builds wrote")
+def _check_version_2(snapshot: Snapshot, stored: dict[str, Any]) -> None:
+    fields = snapshot.schema.fields if snapshot.schema else {}
+    numbers = [*snapshot.tags.values(), *(end for first, last in snapshot.ended for end in (first, last))]
+    problems = {
+        "a key has a value of the wrong type": any(
+            type(stored[k]) is not kind for k, kind in _PLAIN_KEYS.items()
+        )
+        or not all(isinstance(text, str) for text in [*snapshot.finished, *snapshot.retiring]),
+        "its files do not hold the rows that it counts": snapshot.rows != stored["rows"],
+        "a row's id is not below next_row_id": snapshot.files.runs.sum(axis=1).max(initial=0)
+        > snapshot.next_row_id,
+        "its field ids are not those of its fields": snapshot.field_ids.keys() != fields.keys(),
+        "an added column is not nullable": not all(
+            fields[name].nullable for name in {*snapshot.added, *snapshot.optional}
+        ),
+        "it names a snapshot that cannot exist": not all(
+            type(n) is int and 0 < n < snapshot.number for n in numbers
+        ),
+        "its lineage is not valid": not re.fullmatch(r"[0-9a-f]*", snapshot.lineage),
+    }
+    if problem := next(filter(problems.get, problems), None):
+        raise ValueError(problem)

@@ -1,59 +1,122 @@
-"""Deleting what dead builds and interrupted overwrites left behind."""
+"""Deleting what dead builds and interrupted commits left behind, and what only ended snapshots needed."""
 
+import errno
 import math
 import re
 import time
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from imgparquet._format.commit import commit
 from imgparquet._format.deletion import PART, checked_latest, delete_files, own_entries, written_by_builds
+from imgparquet._format.manifest import SIDE
+from imgparquet._format.numbering import newest_number, number_of
 from imgparquet._format.operations import Abandon
 from imgparquet._format.petastorm_metadata import update_petastorm_metadata
-from imgparquet._format.snapshot import Snapshot, latest_snapshot, read_snapshot
-from imgparquet._format.workspace import is_settled, new_id, workspaces_in
+from imgparquet._format.records import KEYS, REJECTIONS
+from imgparquet._format.retention import expired, needs_of
+from imgparquet._format.retiring import RETIRED, RETIRED_FOLDER, originals_of, retired_name
+from imgparquet._format.segments import MANIFESTS, SEGMENT
+from imgparquet._format.snapshot import (
+    COMMON_METADATA,
+    Snapshot,
+    latest_snapshot,
+    read_snapshot,
+    write_tombstone,
+)
+from imgparquet._format.workspace import Workspace, is_settled, new_id, workspaces_in
 from imgparquet._fs.election import VOTE
 from imgparquet._fs.folder import Entry, Folder
 from imgparquet._fs.names import METADATA
-from imgparquet.errors import ConflictError, DamagedDatasetError, NotFoundError
+from imgparquet.errors import (
+    ConflictError,
+    DamagedDatasetError,
+    ImgParquetWarning,
+    NotFoundError,
+    StorageError,
+)
 
-# Only names that a build makes are ever deleted.
-_REJECTIONS = re.compile(rf"{METADATA}/rejected-([0-9a-f]{{16}})\.jsonl")
+# Only names that a writer of ours makes are ever deleted.
 _STAGED = re.compile(rf"{METADATA}/build-([0-9a-f]{{16}})/.*")
-_DRAFT = re.compile(rf"({METADATA}/)?\.draft-[0-9a-f]{{16}}(/content)?")
+_DRAFT = re.compile(rf"({METADATA}/(manifests/|retired/)?|([^/]+=[^/]*/)*)\.draft-[0-9a-f]{{16}}(/content)?")
+_TOMBSTONE_BYTES = 256  # at most; any snapshot is larger
 
 
 @dataclass(frozen=True)
 class Vacuumed:
     abandoned: list[str]
     spared: list[str]
+    ended: list[int]
     files: list[str]
     bytes: int
 
 
-def vacuum(folder: Folder, *, idle_seconds: float, dry_run: bool) -> Vacuumed:
-    """Abandon the unfinished builds that have been idle for so long, and delete all that no snapshot needs."""
+def vacuum(
+    folder: Folder, *, idle_seconds: float, dry_run: bool, history_seconds: float | None = None
+) -> Vacuumed:
+    """Abandon the unfinished builds that have been idle for so long, and delete all that no kept snapshot needs."""
     own = folder.stat()
     if not (own and own.is_folder and folder.entries(METADATA)):
         raise NotFoundError(f"There is no imgparquet dataset or unfinished build at {folder.url_of()!r}.")
-    # With no age asked for, the storage's clock plays no part: it may be ahead of ours.
-    cutoff = time.time() - idle_seconds if idle_seconds else math.inf
+    cutoff = _cutoff(idle_seconds)
     builds = workspaces_in(folder)
-    idle = [build.id for build in builds if build.last_active() <= cutoff]
-    after, dead = _abandon(folder, idle, dry_run)
+    idle = [build for build in builds if build.last_active() <= cutoff]
+    while True:
+        latest = latest_snapshot(folder)
+        dead = [build.id for build in idle if not is_settled(build.id, latest)]
+        ends = []
+        if latest and history_seconds is not None:
+            # A resume reads the snapshot that its build began on.
+            plans = (build.read_plan() or {} for build in builds if build not in idle)
+            in_use = min((plan.get("base") or latest.number for plan in plans), default=latest.number)
+            ends = expired(folder, latest, _cutoff(history_seconds), in_use)
+        operation = Abandon(folder, new_id(), latest, dead, ends)
+        if dry_run or not (dead or ends):
+            after = operation.applied_to(latest) if latest else operation.snapshot_after(None)
+            break
+        with suppress(ConflictError):
+            after = _commit_on_a_full_disk_too(operation)
+            break
+    entries = clear_away(folder, after, builds, dead, cutoff, dry_run=dry_run)
+    return Vacuumed(
+        abandoned=dead,
+        spared=[build.id for build in builds if not is_settled(build.id, after)],
+        ended=ends,
+        files=sorted(entry.name for entry in entries),
+        bytes=sum(entry.size for entry in entries),
+    )
 
-    abandoned, current = set(after.abandoned), set(after.files.paths)
+
+def clear_away(
+    folder: Folder,
+    after: Snapshot,
+    builds: list[Workspace],
+    dead: list[str],
+    cutoff: float,
+    *,
+    dry_run: bool = False,
+) -> list[Entry]:
+    """Finish whatever the commits up to `after` left undone, and return the files that this deletes."""
+    abandoned, current, originals = set(after.abandoned), set(after.files.paths), set(originals_of(after))
     settled = [build for build in builds if is_settled(build.id, after)]
     settled_ids = {build.id for build in settled}
     entries = own_entries(folder)
     metadata = {entry.name.removeprefix(f"{METADATA}/") for entry in entries if METADATA in entry.name}
-    parts, loose, staged = [], [], []
+    parts, loose, staged, ended = [], [], [], []
     for entry in entries:
-        if match := PART.fullmatch(entry.name):
+        if entry.name in originals:
+            loose.append(entry)
+        elif match := PART.fullmatch(entry.name):
             if match["build"] in abandoned and entry.name not in current:
                 parts.append((match["build"], entry))
-        elif match := _REJECTIONS.fullmatch(entry.name):
-            if match[1] in abandoned:
+        elif (
+            match := REJECTIONS.fullmatch(entry.name)
+            or SIDE.fullmatch(entry.name)
+            or KEYS.fullmatch(entry.name)
+        ):
+            if match["build"] in abandoned:
                 loose.append(entry)
         elif match := VOTE.fullmatch(entry.name.removeprefix(f"{METADATA}/")):
             if match["name"] in metadata:
@@ -63,32 +126,84 @@ def vacuum(folder: Folder, *, idle_seconds: float, dry_run: bool) -> Vacuumed:
                 staged.append(entry)
         elif _DRAFT.fullmatch(entry.name) and entry.modified <= cutoff:
             loose.append(entry)
+        elif after.has_ended(number := number_of(entry.name)) and entry.size > _TOMBSTONE_BYTES:
+            ended.append(number)
     loose += _dispensable(folder, after, parts, set(dead))
+    unneeded, spare_copies = _unneeded_by_history(folder, after, entries)
+    if len(settled) < len(builds):
+        spare_copies = []
     if not dry_run:
         folder.sync([METADATA])  # the newest snapshot's writer may have died before it did this
         delete_files(folder, [entry.name for entry in loose])
-        if after.petastorm:
+        if after.petastorm or (after.keeps_history and folder.stat(COMMON_METADATA)):
             update_petastorm_metadata(folder)
         for build in settled:
             build.remove()
-    return Vacuumed(
-        abandoned=dead,
-        spared=[build.id for build in builds if build.id not in settled_ids],
-        files=sorted(entry.name for entry in loose + staged),
-        bytes=sum(entry.size for entry in loose + staged),
-    )
+        folder.each(partial(write_tombstone, folder), ended)
+        folder.sync([METADATA] if ended else [])
+        folder.each(folder.remove, [entry.name for entry in unneeded])
+        # An edit that began meanwhile may count on these. It has a workspace until it has committed.
+        if spare_copies and (workspaces_in(folder) or newest_number(folder) != after.number):
+            spare_copies = []
+        folder.each(folder.remove, [entry.name for entry in spare_copies])
+    return loose + staged + unneeded + spare_copies
 
 
-def _abandon(folder: Folder, idle: list[str], dry_run: bool) -> tuple[Snapshot, list[str]]:
-    """Return the vacuum's snapshot, which is committed only if needed, and the builds that it gives up."""
-    while True:
-        latest = latest_snapshot(folder)
-        dead = [build_id for build_id in idle if not is_settled(build_id, latest)]
-        operation = Abandon(folder, new_id(), latest, dead)
-        if dry_run or not dead:
-            return operation.snapshot_after(latest), dead
-        with suppress(ConflictError):
-            return commit(operation), dead
+def _cutoff(seconds: float) -> float:
+    # With no age asked for, the storage's clock plays no part: it may be ahead of ours.
+    return time.time() - seconds if seconds else math.inf
+
+
+def _commit_on_a_full_disk_too(operation: Abandon) -> Snapshot:
+    try:
+        return commit(operation)
+    except StorageError as error:
+        if getattr(error.__cause__, "errno", None) not in (errno.ENOSPC, errno.EDQUOT) or not operation.dead:
+            raise
+    # Staged files can go before the commit: without them, a build that is alive after all cannot commit.
+    folder = operation.folder
+    for workspace in (Workspace(folder, build_id) for build_id in operation.dead):
+        names = [entry.name for entry in folder.entries(workspace.name()) if not entry.is_folder]
+        folder.each(folder.remove, [workspace.name(name) for name in names if name != "plan.json"])
+    return commit(operation)
+
+
+def _unneeded_by_history(
+    folder: Folder, after: Snapshot, entries: list[Entry]
+) -> tuple[list[Entry], list[Entry]]:
+    """Return what no kept snapshot needs, and the retired copies that failed edits made of current files."""
+    has_leftovers = any(entry.name.startswith((MANIFESTS, RETIRED_FOLDER)) for entry in entries)
+    if after.schema is None or not (after.ended or has_leftovers or after.keeps_history):
+        return [], []
+    try:
+        needs = needs_of(folder, after)
+    except (DamagedDatasetError, NotFoundError) as error:
+        message = (
+            f"Files that only history may need were kept, since a snapshot cannot say which it needs. {error}"
+        )
+        warnings.warn(message, ImgParquetWarning, stacklevel=2)
+        needs = None
+    if needs is None:
+        return [], []
+    # A writer that has yet to commit names its files after itself, or after a snapshot that is yet to come.
+    committed = {*after.finished, *(build.id for build in after.builds)}
+    retired, current = ({*map(retired_name, paths)} for paths in (needs.data_files, after.files.paths))
+    settled = committed | set(after.abandoned)
+
+    def is_unneeded(name: str) -> bool:
+        if match := RETIRED.fullmatch(name):
+            return match["build"] in settled and name not in retired
+        if match := SIDE.fullmatch(name) or KEYS.fullmatch(name) or REJECTIONS.fullmatch(name):
+            return match["build"] in committed and name not in needs.others
+        match = SEGMENT.fullmatch(name.removeprefix(f"{MANIFESTS}/")) if name.startswith(MANIFESTS) else None
+        return match is not None and int(match["snapshot"]) <= after.number and name not in needs.others
+
+    there = {entry.name: entry.size for entry in entries}
+    sizes = zip(after.files.paths, after.files.sizes.tolist(), strict=True)
+    current -= {
+        retired_name(path) for path, size in sizes if there.get(path) != size
+    }  # the copy is all there is
+    return [e for e in entries if is_unneeded(e.name)], [e for e in entries if e.name in current]
 
 
 def _dispensable(
@@ -102,11 +217,13 @@ def _dispensable(
     overwritten: set[str] = set()
     listed: set[str] = set()
     # Each build made a snapshot, so this step never passes the last one before an overwrite.
-    number = after.number - 1 - max(1, len(after.builds))
+    number = after.number - max(1, len(after.builds))
     while number > 0 and not wanted <= overwritten:
         try:
             snapshot = read_snapshot(folder, number)
         except (NotFoundError, DamagedDatasetError):
+            snapshot = None
+        if snapshot is None or snapshot.is_tombstone:
             overwritten |= wanted  # any of them may have been, and nothing now says which files were its own
             break
         builds = {record.id for record in snapshot.builds}

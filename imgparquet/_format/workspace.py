@@ -112,7 +112,9 @@ def unfinished_builds(folder: Folder) -> list[dict[str, Any]]:
 
 
 def is_settled(build_id: str, latest: Snapshot | None) -> bool:
-    """Whether the build has committed, or never can."""
+    """Whether the build or edit has committed, or never can."""
     return latest is not None and (
-        build_id in latest.abandoned or any(b.id == build_id for b in latest.builds)
+        build_id in latest.abandoned
+        or build_id in latest.finished
+        or any(b.id == build_id for b in latest.builds)
     )

@@ -16,6 +16,7 @@ from imgparquet.errors import (
     MissingExtraError,
     NotFoundError,
     OptionError,
+    StorageError,
 )
 
 T = TypeVar("T")
@@ -108,6 +109,10 @@ class Folder:
         named = [(info["name"].strip("/"), info) for info in infos]
         return [_entry(path.rpartition("/")[2], info) for path, info in named if path != own]
 
+    def few_names(self, name: str, most: int) -> list[str] | None:
+        """Return the names in a folder. Where storage can stop early, return None if there are more than `most`."""
+        return [entry.name for entry in self.entries(name)]
+
     def links(self, name: str = "") -> set[str]:
         """Return the names of the symbolic links in a folder."""
         infos = []
@@ -187,6 +192,15 @@ class Folder:
                 if not (attempts_left and self.stat(source)):
                     raise
 
+    def copy(self, source: str, target: str, size: int) -> None:
+        """Give a file of this size, which never changes, a second name. Doing it again is harmless."""
+        if not self._has_size(target, size):
+            self._copy(source, target, size)
+            if not self._has_size(target, size):
+                raise StorageError(
+                    f"Could not copy {self.url_of(source)!r}: its copy {target!r} does not have all {size:,} bytes."
+                )
+
     def remove(self, name: str) -> None:
         with suppress(NotFoundError):
             self._call("delete", name, self.fs.rm_file)
@@ -264,27 +278,30 @@ class Folder:
             raise
 
     def _move(self, source: str, target: str, size: int) -> None:
-        def copy(path: str) -> None:
-            # `mv` expands globs and lists folders first; this takes paths literally.
-            self._fresh_fs().cp_file(path, self._with_parent(self.path_of(target)))
-
-        def has_arrived() -> bool:
-            return (entry := self.stat(target)) is not None and entry.size == size
-
-        def wait(_: str) -> None:
-            # Azure answers while the copy is still pending.
-            if not has_arrived():
-                raise OSError(f"its copy {target!r} does not have all {size:,} bytes yet")
-
         def is_equal(start: int) -> bool:
             end = min(size, start + _BLOCK_BYTES)
             return self.read(source, start, end) == self.read(target, start, end)
 
         # An earlier attempt's copy may have ended since.
-        if not (has_arrived() and all(map(is_equal, range(0, size, _BLOCK_BYTES)))):
-            self._call("move", source, copy)
-            self._call("move", source, wait)
+        if not (self._has_size(target, size) and all(map(is_equal, range(0, size, _BLOCK_BYTES)))):
+            self._copy(source, target, size)
         self.remove(source)
+
+    def _copy(self, source: str, target: str, size: int) -> None:
+        def copy(path: str) -> None:
+            # `mv` expands globs and lists folders first; this takes paths literally.
+            self._fresh_fs().cp_file(path, self._with_parent(self.path_of(target)))
+
+        def wait(_: str) -> None:
+            # Azure answers while the copy is still pending.
+            if not self._has_size(target, size):
+                raise OSError(f"its copy {target!r} does not have all {size:,} bytes yet")
+
+        self._call("copy", source, copy)
+        self._call("copy", source, wait)
+
+    def _has_size(self, name: str, size: int) -> bool:
+        return (entry := self.stat(name)) is not None and entry.size == size
 
     def _with_parent(self, path: str) -> str:
         if not self.is_object_store:

@@ -61,6 +61,18 @@ class HdfsFolder(Folder):
             return False
         return True
 
+    def _copy(self, source: str, target: str, size: int) -> None:
+        from shutil import copyfileobj
+
+        def copy(path: str) -> None:
+            # The driver's own copy makes its draft in another folder.
+            draft = draft_beside(self._with_parent(self.path_of(target)))
+            with self.fs.open(path, "rb") as original, self.fs.open(draft, "wb") as file:
+                copyfileobj(original, file, 2**23)
+            self.fs.mv(draft, self.path_of(target), overwrite=True)
+
+        self._call("copy", source, copy)
+
     def _move(self, source: str, target: str, size: int) -> None:
         self._call("move", source, lambda path: self.fs.mv(path, self._with_parent(self.path_of(target))))
 

@@ -6,7 +6,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
@@ -97,6 +97,17 @@ class LocalFolder(Folder):
             return self._call("list", name, lambda path: [_entry(*pair) for pair in _scan(path)])
         except NotFoundError:
             return []
+
+    def few_names(self, name: str, most: int) -> list[str] | None:
+        def scan(path: str) -> list[str]:
+            with os.scandir(path) as children:
+                return [child.name for child in islice(children, most + 1)]
+
+        try:
+            names = self._call("list", name, scan)
+        except NotFoundError:
+            return []
+        return names if len(names) <= most else None
 
     def links(self, name: str = "") -> set[str]:
         def scan(path: str) -> set[str]:
@@ -216,6 +227,27 @@ class LocalFolder(Folder):
 
     def _move(self, source: str, target: str, size: int) -> None:
         self._call("move", source, lambda path: os.replace(path, self._with_parent(self.path_of(target))))
+
+    def _copy(self, source: str, target: str, size: int) -> None:
+        import shutil
+
+        def link_or_copy(path: str) -> None:
+            draft = draft_beside(self._with_parent(self.path_of(target)))
+            try:
+                try:
+                    os.link(os.path.realpath(path), draft)
+                except OSError as error:
+                    if error.errno not in _NO_HARD_LINKS:
+                        raise
+                    with open(path, "rb") as original, open(draft, "wb") as file:
+                        shutil.copyfileobj(original, file)
+                        _flush_to_disk(file)
+                os.replace(draft, self.path_of(target))
+            finally:
+                with suppress(FileNotFoundError):
+                    os.unlink(draft)
+
+        self._call("copy", source, link_or_copy)
 
     def _with_parent(self, path: str) -> str:
         absent = list(takewhile(lambda above: not above.exists(), [Path(self.url), *Path(self.url).parents]))

@@ -37,6 +37,16 @@ class S3Folder(Folder):
                 return
             request["ContinuationToken"] = page["NextContinuationToken"]
 
+    def few_names(self, name: str, most: int) -> list[str] | None:
+        bucket, _, key = self.path_of(name).partition("/")
+        prefix = f"{key}/" if key else ""
+        request = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", "MaxKeys": most, **self.fs.req_kw}
+        page = self._call("list", name, lambda _: self.fs.call_s3("list_objects_v2", **request))
+        keys = [found["Key"] for found in page.get("Contents", ())]
+        keys += [found["Prefix"] for found in page.get("CommonPrefixes", ())]
+        names = [key.removeprefix(prefix).rstrip("/") for key in keys if key != prefix]
+        return None if page.get("IsTruncated") else names
+
     def _get(self, path: str, start: int | None, end: int | None) -> bytes:
         """Fetch a signed URL where that works: reads wait on CPU time, and s3fs takes nearly twice as much."""
         is_simple_range = (start or 0) >= 0 and (end is None or (start or 0) < end)

@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from imgparquet import _read
 from imgparquet._check import megabytes, whole_number
+from imgparquet._format.finding import find_snapshot
 from imgparquet._format.footer import check_longest_file
-from imgparquet._format.snapshot import Snapshot, read_rejections, read_snapshot, snapshot_numbers
+from imgparquet._format.numbering import newest_number
+from imgparquet._format.records import rejections_of
+from imgparquet._format.snapshot import Snapshot
 from imgparquet._fs.folder import Folder, StorageOptions, Url
 from imgparquet._fs.names import METADATA
 from imgparquet._fs.urls import open_folder
@@ -64,7 +67,9 @@ class Dataset:
     def rejected(self) -> list[dict[str, str]]:
         """Return the inputs that builds could not use, as dicts with `path` and `reason`."""
         return [
-            one for source in self._view.sources for one in read_rejections(source.folder, source.snapshot)
+            one
+            for source in self._view.sources
+            for one in rejections_of(source.folder, source.snapshot.builds)
         ]
 
     def __len__(self) -> int:
@@ -144,7 +149,7 @@ class Dataset:
     ) -> dict[str, "Dataset"]:
         """Divide the rows by a hash of their ids, or of the column `by`.
 
-        Sizes are approximate. Rows with one value of `by` stay together, and an append moves no row.
+        Sizes are approximate. Rows with one value of `by` stay together, and no append or edit moves a row.
         """
         from imgparquet._read.splits import split_view
 
@@ -203,17 +208,17 @@ class Dataset:
 def open_dataset(
     url: Url,
     *,
-    snapshot: int | None = None,
+    snapshot: int | str | None = None,
     cache_dir: Url | None = None,
     cache_mb: float = _DEFAULT_CACHE_MB,
     storage_options: StorageOptions = None,
 ) -> Dataset:
-    """Open a dataset's latest snapshot, or the one given. Petastorm and plain Parquet folders open too.
+    """Open the latest snapshot, or the one with this number or tag. Petastorm and plain Parquet folders open too.
 
     With `cache_dir`, what is fetched from remote storage is kept in that local folder, up to `cache_mb`.
     """
     folder, limit = open_folder(url, storage_options), megabytes("cache_mb", cache_mb)
-    number = None if snapshot is None else whole_number("snapshot", snapshot, 0)
+    number = snapshot if isinstance(snapshot, str | None) else whole_number("snapshot", snapshot, 0)
     cache = None
     if cache_dir is not None:
         from imgparquet._read.io.cache import open_cache
@@ -253,31 +258,18 @@ def checked_dataset(value: Any, taker: str) -> Dataset:
     return value
 
 
-def _find_snapshot(folder: Folder, number: int | None) -> Snapshot:
+def _find_snapshot(folder: Folder, number: int | str | None) -> Snapshot:
     url, local_path = folder.url_of(), folder.local_path()
     is_file = local_path is not None and os.path.isfile(local_path)
-    numbers = [] if is_file else snapshot_numbers(folder)
-    if not numbers:
+    if is_file or not (newest := newest_number(folder)):
         if not is_file and folder.stat(METADATA):
             raise NotFoundError(
                 f"{url!r} cannot be read yet: no build has committed there. "
                 "Wait for the build, or if it has stopped, run it again with resume=True."
             )
         if number:
-            raise NotFoundError(f"{url!r} has no snapshots, so snapshot={number} cannot be opened.")
+            raise NotFoundError(f"{url!r} has no snapshots, so snapshot={number!r} cannot be opened.")
         from imgparquet._interop.opening import foreign_snapshot
 
         return foreign_snapshot(folder)
-    if number is None or number == numbers[-1]:
-        return read_snapshot(folder, numbers[-1])
-    if number not in numbers:
-        raise NotFoundError(
-            f"{url!r} has no snapshot {number}. Its snapshots are {numbers[0]} to {numbers[-1]}."
-        )
-    snapshot, latest = read_snapshot(folder, number), read_snapshot(folder, numbers[-1])
-    if not set(snapshot.files.paths) <= set(latest.files.paths):
-        raise NotFoundError(
-            f"Snapshot {number} of {url!r} cannot be read: a later overwrite deleted its files. "
-            f"Leave snapshot out to read snapshot {latest.number}."
-        )
-    return snapshot
+    return find_snapshot(folder, number, newest)

@@ -233,6 +233,12 @@ def from_arrow(field: UnischemaField, column: pa.ChunkedArray) -> Stored:
     return Nested(field, chunks)
 
 
+def all_null(field: UnischemaField, count: int) -> Stored:
+    if is_scalar(field):
+        return Scalars.repeated(field, None, count)
+    return Cells.inside(field, np.zeros(1, np.uint8), np.zeros(count, np.int64), np.full(count, NULL))
+
+
 def _have_one_type(chunks: list[pa.Array]) -> bool:
     return all(chunk.type == chunks[0].type for chunk in chunks)
 

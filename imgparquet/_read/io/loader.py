@@ -1,5 +1,6 @@
 """Loading rows: by direct access where a column chunk allows it, else through Parquet."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Self
@@ -8,7 +9,15 @@ import numpy as np
 
 from imgparquet._format.manifest import DataFile
 from imgparquet._read.io.cells import Cells, Mapped
-from imgparquet._read.io.columns import Loaded, Scalars, Stored, equal_neighbours, from_arrow, join_stored
+from imgparquet._read.io.columns import (
+    Loaded,
+    Scalars,
+    Stored,
+    all_null,
+    equal_neighbours,
+    from_arrow,
+    join_stored,
+)
 from imgparquet._read.io.layout import LENGTH_BYTES, Layout
 from imgparquet._read.io.row_groups import (
     CELL_GAP,
@@ -121,8 +130,12 @@ class RowLoader:
 
         def cost(one: tuple[int, np.ndarray]) -> int:
             (file, number), rows = self._source.locate(one[0]), len(one[1])
-            layout = self._layout(fetcher, file)
-            size = sum(layout.decompressed_bytes(number, field.name) for field in self._fields)
+            size = sum(
+                self._layout(fetcher, holder).decompressed_bytes(number, field.name)
+                for holder, fields in self._holders(file, self._fields)
+                if holder
+                for field in fields
+            )
             return min(size, rows * (size // file.row_groups[number] + CELL_GAP)) if takes_cells else size
 
         return self._reading.map_ahead(load, wanted, max(limit // 2, _LEAST_BYTES_ON_THE_WAY), cost)
@@ -142,10 +155,27 @@ class RowLoader:
             for field in self._fields
             if field.name in file.partition
         }
-        if fields := [field for field in self._fields if field.name not in columns]:
-            with self._source.reading(file):
-                columns |= self._load_chunks(fetcher, file, group, fields, rows - self._source.bounds[group])
+        for holder, fields in self._holders(file, [f for f in self._fields if f.name not in columns]):
+            if holder is None:
+                columns |= {field.name: all_null(field, len(rows)) for field in fields}
+                continue
+            with self._source.reading(holder):
+                columns |= self._load_chunks(
+                    fetcher, holder, group, fields, rows - self._source.bounds[group]
+                )
         return columns
+
+    def _holders(
+        self, file: DataFile, fields: list[UnischemaField]
+    ) -> list[tuple[DataFile | None, list[UnischemaField]]]:
+        """Return the data file and side files that hold these fields. Where none does, a column is null."""
+        if not (added := self._source.snapshot.added):
+            return [(file, fields)] if fields else []
+        stored, by_side = [field for field in fields if field.name not in added], defaultdict(list)
+        for field in (field for field in fields if field.name in added):
+            by_side[file.side_of(field.name)].append(field)
+        sides = [(file.side_as_file(side) if side else None, held) for side, held in by_side.items()]
+        return [(file, stored), *sides] if stored else sides
 
     def _load_chunks(
         self,
@@ -155,17 +185,22 @@ class RowLoader:
         fields: list[UnischemaField],
         inside: np.ndarray,
     ) -> dict[str, Stored]:
-        direct, decompressed = self._read(fetcher, group, fields, inside)
+        direct, decompressed = self._read(fetcher, file, group, fields, inside)
         return direct | {name: _part_of(chunk, inside) for name, chunk in decompressed.items()}
 
     def _read(
-        self, fetcher: AnyFetcher, group: int, fields: list[UnischemaField], inside: np.ndarray | None
+        self,
+        fetcher: AnyFetcher,
+        file: DataFile,
+        group: int,
+        fields: list[UnischemaField],
+        inside: np.ndarray | None,
     ) -> tuple[dict[str, Stored], dict[str, Stored]]:
         """Return the columns that have direct access, and the whole chunks of the others.
 
         Of the former it takes the rows `inside` the row group, or else all.
         """
-        file, number = self._source.locate(group)
+        _, number = self._source.locate(group)
         layout, located, wants = self._layout(fetcher, file), {}, []
         for field in fields:
             if field.name not in layout.leaves:
@@ -217,7 +252,7 @@ class KeepingLoader(RowLoader):
         columns = {name: chunk.select(inside) for name, chunk in kept.items() if chunk}
         if not (unread := [field for field in fields if field.name not in columns]):
             return columns
-        direct, decompressed = self._read(fetcher, group, unread, None if self._maps else inside)
+        direct, decompressed = self._read(fetcher, file, group, unread, None if self._maps else inside)
         for name, cells in direct.items():
             if self._maps:
                 recent.put((group, name, stamp), cells, _BYTES_PER_MAPPED_CELL * int(source.counts[group]))

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from imgparquet._format.manifest import DataFile
+from imgparquet._format.retiring import stat_either_name, under_either_name
 from imgparquet._format.snapshot import Snapshot, latest_snapshot
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.mounts import is_safe_to_map
@@ -62,6 +63,7 @@ class RowGroups:
         self.counts = snapshot.files.row_groups
         self.bounds = bounds_of(self.counts)
         self._recent = (os.getpid(), Recent())
+        self.found_at: dict[str, str] = {}  # the files found to be retired, which saves a request each time
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowGroups, (self.folder, self.snapshot, self.remote)
@@ -134,7 +136,7 @@ class RowGroups:
             is_ours = isinstance(error, ImgParquetError)
             if isinstance(error, MemoryError) or (is_ours and not isinstance(error, StorageError)):
                 raise
-            entry = self.folder.stat(file.path)
+            entry = stat_either_name(self.folder, file.path)
             if entry is None:
                 raise self._missing(file) from error
             if is_ours and entry.size == file.size:
@@ -151,9 +153,11 @@ class RowGroups:
     def _missing(self, file: DataFile) -> NotFoundError:
         url = self.folder.url_of(file.path)
         latest = None if self.snapshot.is_foreign else latest_snapshot(self.folder)
-        if latest and file.path not in latest.files.paths:
+        is_ended = latest is not None and latest.has_ended(self.snapshot.number)
+        if latest and (is_ended or not (latest.keeps_history or file.path in latest.files.paths)):
+            cause = "a purge, or a vacuum with keep_history, ended" if is_ended else "an overwrite replaced"
             return NotFoundError(
-                f"The data file {url!r} is gone: an overwrite replaced snapshot {self.snapshot.number}. "
+                f"The data file {url!r} is gone: {cause} snapshot {self.snapshot.number}. "
                 f"Open the dataset again to read snapshot {latest.number}."
             )
         return NotFoundError(
@@ -195,12 +199,11 @@ class LocalFetcher:
         self._mapped: WeakValueDictionary[str, np.ndarray] = WeakValueDictionary()
 
     def read(self, file: DataFile, start: int, end: int) -> Any:
-        return self._folder.read(file.path, start, end)
+        return under_either_name(file.path, lambda name: self._folder.read(name, start, end))
 
     def stamp(self, file: DataFile) -> tuple[int, int]:
         """Return what changes when a file is replaced or repaired, so that nothing kept of it is used."""
-        path = self._folder.path_of(file.path)
-        status = with_retries("read", path, lambda: os.stat(path))
+        status = self._on_path(file, os.stat)
         # Touching a mapping beyond the end of a file that has shrunk since would kill the process.
         if status.st_size != file.size:
             raise ValueError("its size has changed")
@@ -209,8 +212,7 @@ class LocalFetcher:
     def fetch(self, file: DataFile, wants: list[Want]) -> Extents:
         mapped = self._mapped.get(file.path)
         if mapped is None:
-            path = self._folder.path_of(file.path)
-            mapped = self._mapped[file.path] = with_retries("read", path, lambda: map_file(path))
+            mapped = self._mapped[file.path] = self._on_path(file, map_file)
         if len(mapped) != file.size:
             raise ValueError("its size has changed")
         return Extents([0], [mapped])
@@ -218,12 +220,20 @@ class LocalFetcher:
     def for_arrow(self, file: DataFile, extents: Extents) -> pa.NativeFile:
         return pa.BufferReader(extents.buffers[0])
 
+    def _on_path(self, file: DataFile, call: Callable[[str], Any]) -> Any:
+        def attempt(name: str) -> Any:
+            path = self._folder.path_of(name)
+            return with_retries("read", path, lambda: call(path))
+
+        return under_either_name(file.path, attempt)
+
 
 class RemoteFetcher:
     takes_whole_chunks = False
 
     def __init__(self, source: RowGroups, requests: Pool) -> None:
         self._folder, self._snapshot, self._requests = source.folder, source.snapshot, requests
+        self._found_at = source.found_at
 
     def stamp(self, file: DataFile) -> None:
         return None  # asking would cost a request
@@ -232,11 +242,19 @@ class RemoteFetcher:
         return pa.PythonFile(_FetchedFile(self._folder, file, extents), "r")
 
     def read(self, file: DataFile, start: int, end: int) -> Any:
-        # The footer is read first. Past a file's end S3 answers with an error, but HDFS's driver panics.
-        asks_size = end == file.size and self._folder.protocol not in ("s3", "s3a")
-        if asks_size and getattr(self._folder.stat(file.path), "size", None) != file.size:
-            raise ValueError("its size has changed")
-        data = self._folder.read(file.path, start, end)
+        def attempt(name: str) -> bytes:
+            # The footer is read first. Past a file's end S3 answers with an error, but HDFS's driver panics.
+            if end == file.size and self._folder.protocol not in ("s3", "s3a"):
+                if (entry := self._folder.stat(name)) is None:
+                    raise NotFoundError(f"{self._folder.url_of(name)!r} does not exist.")
+                if entry.size != file.size:
+                    raise ValueError("its size has changed")
+            data = self._folder.read(name, start, end)
+            if name != file.path:
+                self._found_at[file.path] = name
+            return data
+
+        data = under_either_name(self._found_at.get(file.path, file.path), attempt)
         if len(data) != end - start:
             raise ValueError(f"bytes {start:,} to {end:,} came back as {len(data):,} bytes")
         return data

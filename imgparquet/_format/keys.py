@@ -1,0 +1,63 @@
+"""Salted hashes of deleted rows' keys, by which `skip_existing` knows a row that the dataset no longer holds."""
+
+from collections.abc import Iterable, Sequence
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from imgparquet._format.records import KeyFile
+from imgparquet._format.snapshot import Snapshot
+from imgparquet._fs.folder import Folder
+from imgparquet.errors import DamagedDatasetError, NotFoundError
+
+_HASH = np.dtype("S16")
+
+
+def hash_keys(base: Snapshot, column: str, values: Iterable[Any]) -> bytes:
+    """Return the hashes end to end, for an edit of `base`. Values are text, bytes or integers; None is left out."""
+    return _hashes(base.salt, column, (value for value in values if value is not None))
+
+
+def deleted_hashes(folder: Folder, snapshot: Snapshot) -> bytes:
+    """Return the hashes of all the keys that it remembers, end to end."""
+    files = [file for file in snapshot.deleted_keys if not file.forgotten]
+    return b"".join(folder.each(lambda file: read_keys(folder, file), files))
+
+
+def were_deleted(folder: Folder, snapshot: Snapshot, column: str, values: Sequence[Any]) -> np.ndarray:
+    """Return for each value whether a row that had it in this column was deleted."""
+    wanted = np.frombuffer(_hashes(snapshot.salt, column, values), _HASH)
+    return np.isin(wanted, np.frombuffer(deleted_hashes(folder, snapshot), _HASH))
+
+
+def keys_to_store(hashes: bytes) -> bytes:
+    """Sort them, so that their order says nothing."""
+    return np.unique(np.frombuffer(hashes, _HASH)).tobytes()
+
+
+def read_keys(folder: Folder, file: KeyFile) -> bytes:
+    try:
+        if xxh3_64_hexdigest(data := folder.read(file.path)) == file.checksum:
+            return data
+    except NotFoundError:
+        pass
+    raise DamagedDatasetError(
+        f"{folder.url_of(file.path)!r}, which says what rows were deleted, is missing or damaged. "
+        "Restore it from a copy."
+    )
+
+
+def _hashes(salt: str, column: str, values: Iterable[Any]) -> bytes:
+    begun = blake2b(f"{salt}\0{column}\0".encode(errors="surrogatepass"), digest_size=_HASH.itemsize)
+
+    def hashed(value: Any) -> bytes:
+        digest = begun.copy()
+        if value is not None:
+            digest.update(
+                b"\0" + (value if isinstance(value, bytes) else str(value).encode(errors="surrogatepass"))
+            )
+        return digest.digest()
+
+    return b"".join(map(hashed, values))

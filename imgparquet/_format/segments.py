@@ -1,0 +1,204 @@
+"""A snapshot's long lists, kept in immutable files that later snapshots use again.
+
+A list is its segments end to end, and then a short tail that the snapshot holds itself. Small segments are merged
+as they gather, so a list of n entries has about log n of them, and each entry is written about log n times.
+"""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyarrow._parquet import ParquetReader  # see _read/io/layout.py
+from xxhash import xxh3_64_hexdigest
+
+from imgparquet._format.manifest import Manifest
+from imgparquet._fs.folder import Folder
+from imgparquet._fs.names import METADATA
+
+MANIFESTS = f"{METADATA}/manifests"
+# Only the snapshot of that number can be the first to use it, which tells a vacuum when nobody else will.
+SEGMENT = re.compile(r"(?P<snapshot>\d{6,})-(?P<checksum>[0-9a-f]{16})\.(manifest|list)")
+
+_TAIL_BYTES = 1500
+_MERGED_AT_ONCE = 4
+_MOST_ENTRIES = 2**14  # so that an edit of one file rewrites only so many entries
+_INTEGERS = pa.large_list(pa.int64())
+_MANIFEST_SCHEMA = pa.schema(
+    [
+        ("path", pa.string()),
+        ("size", pa.int64()),
+        ("checksum", pa.string()),
+        ("row_groups", _INTEGERS),
+        ("id_runs", _INTEGERS),
+        ("partition", pa.string()),
+        ("sides", pa.string()),
+    ]
+)
+
+
+class Segment(NamedTuple):
+    name: str
+    length: int
+
+    @property
+    def path(self) -> str:
+        return f"{MANIFESTS}/{self.name}"
+
+
+class _Stretch(NamedTuple):
+    start: int
+    length: int
+    segment: Segment | None = None  # None if it has yet to be written
+
+
+class SegmentWriter:
+    """Cuts the lists of one new snapshot into segments. `save` writes those that are new."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+        self._new: dict[str, bytes] = {}
+
+    def cut(self, entries: Any, before: Any, segments: Sequence[Segment]) -> tuple[list[Segment], list[Any]]:
+        """Return the segments and the tail's JSON. `before` is the last snapshot's list, with its `segments`."""
+        stretches = _reused(_identities(entries), _identities(before), segments)
+        done = sum(stretch.length for stretch in stretches)
+        tail = _as_json(_part(entries, done, min(len(entries), done + _TAIL_BYTES // 2)))
+        if len(json.dumps(tail)) > _TAIL_BYTES:
+            stretches, tail = _merged([*stretches, _Stretch(done, len(entries) - done)]), []
+        cut = []
+        for start, length, segment in stretches:
+            for first in range(start, start + length, _MOST_ENTRIES) if segment is None else ():
+                cut.append(self._add(_part(entries, first, min(first + _MOST_ENTRIES, start + length))))
+            cut += [segment] if segment else []
+        return cut, tail
+
+    def save(self, folder: Folder) -> None:
+        if self._new:
+            folder.each(lambda path: folder.write(path, self._new[path]), self._new)
+            folder.sync([MANIFESTS, METADATA])
+
+    def _add(self, entries: Any) -> Segment:
+        if isinstance(entries, Manifest):
+            data, ending = _manifest_bytes(entries), "manifest"
+        else:
+            data, ending = json.dumps(_as_json(entries)).encode(), "list"
+        segment = Segment(f"{self._number:06d}-{xxh3_64_hexdigest(data)}.{ending}", len(entries))
+        self._new[segment.path] = data
+        return segment
+
+
+def read_segment(folder: Folder, segment: Segment) -> Any:
+    """Return a Manifest, or a list. Raise ValueError if the file is not what was written."""
+    if not (match := SEGMENT.fullmatch(segment.name)):
+        raise ValueError(f"{segment.name!r} is not a manifest's name")
+    data = folder.read(segment.path)
+    if xxh3_64_hexdigest(data) != match["checksum"]:
+        raise ValueError(f"the checksum of {segment.path!r} differs from the one written")
+    entries = _parsed_manifest(data) if segment.name.endswith(".manifest") else json.loads(data)
+    if len(entries) != segment.length:
+        raise ValueError(f"{segment.path!r} has {len(entries):,} entries instead of {segment.length!r}")
+    return entries
+
+
+def _identities(entries: Any) -> list[Any]:
+    return entries.versions() if isinstance(entries, Manifest) else entries
+
+
+def _part(entries: Any, start: int, stop: int) -> Any:
+    return entries.part(start, stop) if isinstance(entries, Manifest) else entries[start:stop]
+
+
+def _as_json(entries: Any) -> list[Any]:
+    return [entry if isinstance(entry, str) else entry.to_json() for entry in entries]
+
+
+def _reused(entries: list[Any], before: list[Any], segments: Sequence[Segment]) -> list[_Stretch]:
+    """Return the earlier segments that are still whole in `entries`, and the stretches before each."""
+    stretches, done, offset = [], 0, 0
+    for segment in segments:
+        held = before[offset : offset + segment.length]
+        offset += segment.length
+        try:
+            start = entries.index(held[0], done)
+        except ValueError:
+            continue
+        if entries[start : start + len(held)] == held:
+            stretches += [_Stretch(done, start - done)] * (start > done) + [
+                _Stretch(start, len(held), segment)
+            ]
+            done = start + len(held)
+    return stretches
+
+
+def _merged(stretches: list[_Stretch]) -> list[_Stretch]:
+    while len(last := stretches[-_MERGED_AT_ONCE:]) == _MERGED_AT_ONCE:
+        total = sum(stretch.length for stretch in last)
+        if total > _MOST_ENTRIES or 3 * last[0].length > total:
+            break
+        stretches[-_MERGED_AT_ONCE:] = [_Stretch(last[0].start, total)]
+    return stretches
+
+
+def _manifest_bytes(files: Manifest) -> bytes:
+    import pyarrow.parquet as pq
+
+    def integers(values: np.ndarray) -> pa.Array:
+        buffer = pa.py_buffer(np.ascontiguousarray(values, np.int64))
+        return pa.Array.from_buffers(pa.int64(), values.size, [None, buffer])
+
+    def texts(values: Sequence[str | None]) -> pa.Array:
+        encoded = [(value or "").encode() for value in values]
+        offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+        return pa.StringArray.from_buffers(
+            len(encoded), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))
+        )
+
+    partitions = ({key: values[n] for key, values in files.partitions.items()} for n in range(len(files)))
+    columns = [
+        texts(files.paths),
+        integers(files.sizes),
+        texts(files.checksums),
+        pa.LargeListArray.from_arrays(integers(files.group_bounds), integers(files.row_groups)),
+        pa.LargeListArray.from_arrays(integers(files.run_bounds * 2), integers(files.runs)),
+        texts([json.dumps(partition) for partition in partitions]),
+        texts(files.sides),
+    ]
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        pa.Table.from_arrays(columns, schema=_MANIFEST_SCHEMA),
+        sink,
+        compression="zstd",
+        use_dictionary=["partition"],
+        write_statistics=False,
+        store_schema=False,
+    )
+    return sink.getvalue().to_pybytes()
+
+
+def _parsed_manifest(data: bytes) -> Manifest:
+    reader = ParquetReader()
+    reader.open(pa.BufferReader(data))
+    table = reader.read_all(use_threads=False)
+    column: Callable[[str], Any] = lambda name: table[name].combine_chunks()  # noqa: E731
+
+    def integers(array: pa.Array, dtype: type = np.int64) -> np.ndarray:
+        if array.type != pa.from_numpy_dtype(dtype) or array.null_count:
+            raise ValueError(f"a manifest has a column of {array.type}, or nulls")
+        return np.frombuffer(array.buffers()[1], dtype)[array.offset :][: len(array)].astype(np.int64)
+
+    groups, runs, texts = column("row_groups"), column("id_runs"), column("partition").to_pylist()
+    partitions = {text: json.loads(text) for text in set(texts)}
+    return Manifest(
+        paths=column("path").to_pylist(),
+        sizes=integers(column("size")),
+        checksums=column("checksum").to_pylist(),
+        group_bounds=integers(groups.offsets, np.int32),
+        row_groups=integers(groups.values),
+        partitions={key: [partitions[text][key] for text in texts] for key in partitions[texts[0]]},
+        run_bounds=integers(runs.offsets, np.int32) // 2,
+        runs=integers(runs.values).reshape(-1, 2),
+        sides=column("sides").to_pylist(),
+    )
