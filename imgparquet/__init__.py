@@ -8,8 +8,11 @@ from imgparquet.errors import ImgParquetError
 
 if TYPE_CHECKING:
     from imgparquet._build.source import Source
+    from imgparquet._edit.columns import add_columns, drop_columns
+    from imgparquet._edit.compact import compact
     from imgparquet._edit.diff import diff
     from imgparquet._edit.history import history, restore, tag
+    from imgparquet._edit.rows import delete_rows, update_rows
     from imgparquet._edit.upkeep import vacuum, verify
     from imgparquet._explore.describe import describe
     from imgparquet._feature_store import FeatureStore
@@ -53,10 +56,14 @@ __all__ = [
     "Source",
     "Unischema",
     "UnischemaField",
+    "add_columns",
+    "compact",
     "concat",
     "decode_image",
+    "delete_rows",
     "describe",
     "diff",
+    "drop_columns",
     "from_arrays",
     "from_coco",
     "from_dataset",
@@ -70,6 +77,7 @@ __all__ = [
     "open_dataset",
     "restore",
     "tag",
+    "update_rows",
     "vacuum",
     "verify",
     "write_dataset",
@@ -90,10 +98,14 @@ _MODULE_OF = {
     "Source": "_build.source",
     "Unischema": "_schema.unischema",
     "UnischemaField": "_schema.unischema",
+    "add_columns": "_edit.columns",
+    "compact": "_edit.compact",
     "concat": "_read.concatenation",
     "decode_image": "_images.decode",
+    "delete_rows": "_edit.rows",
     "describe": "_explore.describe",
     "diff": "_edit.diff",
+    "drop_columns": "_edit.columns",
     "from_arrays": "_sources.arrays",
     "from_coco": "_sources.detection.coco",
     "from_dataset": "_sources.dataset",
@@ -107,6 +119,7 @@ _MODULE_OF = {
     "open_dataset": "_read.dataset",
     "restore": "_edit.history",
     "tag": "_edit.history",
+    "update_rows": "_edit.rows",
     "vacuum": "_edit.upkeep",
     "verify": "_edit.upkeep",
     "write_dataset": "_write_dataset",

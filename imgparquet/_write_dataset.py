@@ -33,6 +33,7 @@ def write_dataset(
     row_group_mb: float = DEFAULT_ROW_GROUP_MB,
     compression: str | None = None,
     resume: bool = False,
+    skip_existing: bool | str = False,
     max_rejected: float = DEFAULT_MAX_REJECTED,
     petastorm: bool = False,
     scheduler: Any = None,
@@ -52,6 +53,8 @@ def write_dataset(
         row_group_mb: The size of a row group before compression.
         compression: "zstd", "lz4", "snappy", "gzip" or "brotli". Compressed arrays lose direct access.
         resume: Continue the same build if it is unfinished, and only warn if it has committed.
+        skip_existing: In an append, leave out the rows whose `path`, or the column named here, the dataset holds
+            or has deleted. If nothing is new, nothing is committed.
         max_rejected: How many inputs may be rejected: a count, or a fraction below 1.
         petastorm: Also write the metadata that Petastorm reads.
         scheduler: "processes", "threads", "sync", a `distributed.Client` or a scheduler's address.
@@ -68,6 +71,7 @@ def write_dataset(
         row_group_mb=row_group_mb,
         compression=compression,
         resume=resume,
+        skip_existing=skip_existing,
         max_rejected=max_rejected,
         petastorm=petastorm,
     )

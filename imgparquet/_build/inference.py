@@ -47,6 +47,11 @@ class Blueprint:
     complete: bool  # rows must have the declared columns and no others
     hints: dict[str, Hint]
     appending: bool = False
+    optional: Sequence[str] = ()  # columns that were added to the dataset, which rows may leave out
+
+    def completed(self, chunk: Chunk) -> Chunk:
+        omitted: dict[str, Values] = {n: [None] * len(chunk) for n in self.optional if n not in chunk.columns}
+        return Chunk(chunk.columns | omitted, chunk.wheres) if omitted else chunk
 
     def observe(self, chunk: Chunk) -> Observation:
         first, columns = chunk.wheres[0], chunk.columns

@@ -23,6 +23,7 @@ from imgparquet._text import printable, some_of
 from imgparquet.errors import ColumnError, ImgParquetWarning, SchemaError, SourceError
 
 _MISSING = ("reject", "drop", "keep", "null", "error")
+_NO_ROW = "has no row whose key is"
 
 
 def join_step(table: Any, *, on: str, missing: str, many: bool, storage_options: StorageOptions) -> "Join":
@@ -73,7 +74,7 @@ class Join(RowStep):
         value = row.values[self.on]
         key = self.index.find(value)
         if key is None and self.missing not in ("keep", "null"):
-            reason = f"{self.values.name} has no row whose key is {key_text(value)!r}"
+            reason = f"{self.values.name} {_NO_ROW} {key_text(value)!r}"
             if self.missing == "error":
                 raise SourceError(
                     f"Cannot join {printable(row.where)}: {reason}. Add one, or change `missing`."
@@ -102,6 +103,11 @@ class Join(RowStep):
                     f"also fits {path!r}, which has no row. Add a row for it."
                 )
         return self.index.note_on_unused(keys, self.count)
+
+    def may_accept(self, rejection: Rejection) -> bool:
+        return _NO_ROW in rejection.reason and (
+            self.on != "path" or self.index.find(rejection.path) is not None
+        )
 
     def digest(self) -> str:
         return digest(

@@ -48,6 +48,7 @@ class WriteOptions:
     resume: bool
     max_rejected: float
     petastorm: bool
+    skip_by: str | None  # the column of keys for `skip_existing`
 
 
 def write_options(
@@ -61,8 +62,13 @@ def write_options(
     resume: bool = False,
     max_rejected: Any = DEFAULT_MAX_REJECTED,
     petastorm: bool = False,
+    skip_existing: Any = False,
 ) -> WriteOptions:
     one_of("mode", mode, _MODES)
+    if not isinstance(skip_existing, str):
+        skip_existing = "path" if flag("skip_existing", skip_existing) else None
+    if skip_existing is not None and mode != "append":
+        raise OptionError('skip_existing leaves out rows that the dataset has, so it needs mode="append".')
     if not (is_real(row_group_mb) and 0 < row_group_mb <= _MAX_ROW_GROUP_MB):
         raise OptionError(
             f"row_group_mb must be above 0 and at most {_MAX_ROW_GROUP_MB}, not {row_group_mb!r}."
@@ -96,6 +102,7 @@ def write_options(
         resume=flag("resume", resume),
         max_rejected=max_rejected,
         petastorm=flag("petastorm", petastorm),
+        skip_by=skip_existing,
     )
 
 
@@ -139,8 +146,14 @@ def check_mode(folder: Folder, base: Snapshot | None, options: WriteOptions) -> 
             f"{url!r} is partitioned by {base.partition_by}, not {options.partition_by}. "
             "Leave partition_by out: an append inherits it."
         )
+    if options.petastorm and base.added:
+        raise SchemaError(
+            f"Petastorm could not read the added columns of {url!r}: {some_of(base.added)}. "
+            "Fold them in with compact first, or drop petastorm=True."
+        )
     given = options.schema.fields if options.schema else {}
-    for name in {**base.schema.fields, **given} if options.complete else given:
+    required = [name for name in base.schema.fields if name not in base.optional]
+    for name in dict.fromkeys([*required, *given]) if options.complete else given:
         ours, theirs = given.get(name), base.schema.fields.get(name)
         if ours is None or theirs is None or _as_declared(ours) != _as_declared(theirs):
             raise SchemaError(

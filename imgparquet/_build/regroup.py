@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -17,7 +17,7 @@ from imgparquet._build.inference import Observation
 from imgparquet._build.task import MAX_PARTITIONS, FileLayout, FileStager, Job, Key, Receipt, hand_in
 from imgparquet._dask.tasks import stop_requested
 from imgparquet._format.footer import UNISCHEMA_KEY
-from imgparquet._format.manifest import DataFile
+from imgparquet._format.manifest import DataFile, SideFile
 from imgparquet._format.operations import not_whole
 from imgparquet._format.workspace import Workspace
 from imgparquet._fs.ranges import open_parquet
@@ -43,6 +43,7 @@ class StagedGroup(NamedTuple):
     number: int
     size: int  # roughly
     near: str  # a row of the same slice, for errors
+    sides: tuple[SideFile, ...]
 
 
 class Rewrite(NamedTuple):
@@ -55,6 +56,31 @@ class RegroupJob:
     workspace: Workspace
     schema: Unischema
     layout: FileLayout
+
+
+class StagedReader:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._open = lru_cache(_OPEN_FILES)(partial(_open_staged, workspace))
+
+    def read(self, row_group: StagedGroup, fields: list[UnischemaField]) -> pa.Table:
+        """Return the cells as these fields hold them, which may be wider than those that they were written for."""
+        found: dict[str, tuple[pa.ChunkedArray, UnischemaField]] = {}
+        for path, size in [
+            (row_group.path, row_group.file_size),
+            *((s.path, s.size) for s in row_group.sides),
+        ]:
+            with _reading_staged(self._workspace, path):
+                parquet, schema = self._open(path, size)
+                table = parquet.read_row_group(row_group.number, use_threads=False)
+            found |= {name: (table[name], schema.fields[name]) for name in table.column_names}
+        columns = [
+            _widen(found[f.name][0], found[f.name][1], f, row_group.near)
+            if f.name in found
+            else pa.nulls(len(table), arrow_field(f).type)
+            for f in fields
+        ]
+        return pa.Table.from_arrays(columns, schema=pa.schema(map(arrow_field, fields)))
 
 
 def plan_files(job: Job, receipts: list[Receipt], schema: Unischema) -> list[DataFile | Rewrite]:
@@ -73,7 +99,7 @@ def plan_files(job: Job, receipts: list[Receipt], schema: Unischema) -> list[Dat
                 key = tuple(
                     int(v) if whole and v is not None else v for v, whole in zip(key, is_integer, strict=True)
                 )
-                row_group = StagedGroup(file.path, file.size, number, int(rows * row_bytes), near)
+                row_group = StagedGroup(file.path, file.size, number, int(rows * row_bytes), near, file.sides)
                 groups[0 if by_key else index, key].append(row_group)
     check_partition_count(job, len({key for _, key in groups}))
 
@@ -102,13 +128,8 @@ def rewrite_tasks(planned: list[DataFile | Rewrite]) -> list[list[Rewrite]]:
 
 
 def regroup_files(job: RegroupJob, index: int, rewrites: list[Rewrite]) -> Receipt:
-    @lru_cache(_OPEN_FILES)
-    def open_staged(path: str, size: int) -> tuple[pq.ParquetFile, Unischema]:
-        parquet = open_parquet(job.workspace.folder, path, size)
-        return parquet, Unischema.from_json(parquet.metadata.metadata[UNISCHEMA_KEY])
-
+    reader = StagedReader(job.workspace)
     fields = [field for field in job.schema.fields.values() if field.name not in job.layout.partition_by]
-    arrow_schema = pa.schema(map(arrow_field, fields))
     receipt = Receipt()
     with FileStager(job.workspace, job.layout) as stager:
         for key, row_groups in rewrites:
@@ -116,13 +137,7 @@ def regroup_files(job: RegroupJob, index: int, rewrites: list[Rewrite]) -> Recei
             for row_group in row_groups:
                 if stop_requested():
                     raise InterruptedError
-                with _reading_staged(job.workspace, row_group.path):
-                    parquet, staged_schema = open_staged(row_group.path, row_group.file_size)
-                    table = parquet.read_row_group(row_group.number, use_threads=False)
-                columns = [
-                    _widen(table[f.name], staged_schema.fields[f.name], f, row_group.near) for f in fields
-                ]
-                stager.add(key, pa.Table.from_arrays(columns, schema=arrow_schema))
+                stager.add(key, reader.read(row_group, fields))
             receipt.files.append((stager.close(), {}))
     return hand_in(job.workspace, f"regroup-{index}", receipt)
 
@@ -133,6 +148,11 @@ def check_partition_count(job: Job, count: int) -> None:
             f"Partitioning by {some_of(job.layout.partition_by)} makes more than {MAX_PARTITIONS:,} folders, "
             "which is the limit. Partition by a column with fewer values, and filter the rest with where()."
         )
+
+
+def _open_staged(workspace: Workspace, path: str, size: int) -> tuple[pq.ParquetFile, Unischema]:
+    parquet = open_parquet(workspace.folder, path, size)
+    return parquet, Unischema.from_json(parquet.metadata.metadata[UNISCHEMA_KEY])
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from imgparquet._build.known import Known
 from imgparquet._build.plan import WriteOptions
 from imgparquet._build.source import Listing
 from imgparquet._build.steps import Step
@@ -13,7 +14,7 @@ from imgparquet._dask.runner import Runner
 from imgparquet._digests.captured import Captured
 from imgparquet._digests.fingerprint import digest
 from imgparquet._format.commit import snapshots_after, tidy_up
-from imgparquet._format.deletion import PART, own_entries
+from imgparquet._format.deletion import own_entries
 from imgparquet._format.operations import START_AFRESH, not_whole
 from imgparquet._format.records import BuildRecord
 from imgparquet._format.snapshot import Snapshot, read_snapshot
@@ -58,7 +59,7 @@ class Earlier:
 
 
 def fingerprint_of(
-    listing: Listing, steps: Sequence[Step], options: WriteOptions, captured: Captured
+    listing: Listing, steps: Sequence[Step], options: WriteOptions, captured: Captured, known: Known | None
 ) -> Fingerprint:
     main = {
         **listing.fingerprint,
@@ -71,6 +72,8 @@ def fingerprint_of(
         "compression": str(options.compression),
         "petastorm": str(options.petastorm),
     }
+    if known:
+        main["the rows that skip_existing leaves out"] = digest(known.column, known.hashes)
     details = listing.details | captured.digests
     return Fingerprint(main, details, digest(listing.sizes), captured, listing.is_recognizable)
 
@@ -102,6 +105,8 @@ def find_earlier(folder: Folder, latest: Snapshot | None, fingerprint: Fingerpri
         if plan is None:
             if settled:
                 workspace.remove()  # a crash came while its folder was being deleted
+            continue
+        if "edit" in plan:
             continue
         wanted = {
             "format_version": _PLAN_VERSION,
@@ -202,7 +207,7 @@ def _changes(before: dict[str, str], after: dict[str, str]) -> list[str]:
 def forget_damaged_work(workspace: Workspace, runner: Runner) -> None:
     """Drop the receipts of the tasks whose files are not as they wrote them, so that those run again."""
     written = {
-        f"{stage}-{index}": [staged.file for staged, _ in Receipt.from_json(stored).files]
+        f"{stage}-{index}": Receipt.from_json(stored).files_in(workspace)
         for stage in ("write", "regroup")
         for index, stored in workspace.receipts(stage).items()
     }
@@ -211,8 +216,8 @@ def forget_damaged_work(workspace: Workspace, runner: Runner) -> None:
     lost = {file.path: file.checksum for file in files if found[file.path] != file.checksum}
     if not lost:
         return
-    matches = (PART.fullmatch(entry.name) for entry in own_entries(workspace.folder))
-    if placed := [match[0] for match in matches if match and match["build"] == workspace.id]:
+    named = (entry.name for entry in own_entries(workspace.folder) if f"{workspace.id}-" in entry.name)
+    if placed := list(named):
         # The commit has begun. Another process may be finishing it, so no file can be replaced any more.
         moved = set(_checksums(workspace, placed, runner).values())
         if damaged := [path for path, checksum in lost.items() if checksum not in moved]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from imgparquet._build.chunk import Chunk, Rejection
+from imgparquet._build.known import Known, StampsOf
 from imgparquet._build.steps import Filter, FunctionStep, Map, Pipeline, Select, Step, has_map, join_pipeline
 from imgparquet._dask.tasks import Box
 from imgparquet._fs.folder import Folder, StorageOptions
@@ -43,6 +44,8 @@ class Request:
     has_functions: bool = False
     # Partition columns that reach the files unchanged. A listing that knows them puts equal keys together.
     group_by: tuple[str, ...] = ()
+    # With `skip_existing`, what a listing may leave out before it is fetched. The build filters the rest.
+    known: Known | None = None
 
     def cut(self, count: int, *, seconds: float, output_bytes: float) -> list[range]:
         """Cut `count` inputs into slices, given rough totals of their CPU time and stored size."""
@@ -73,6 +76,8 @@ class Listing:
     hints: dict[str, Hint] = field(default_factory=dict)
     rejections: list[Rejection] = field(default_factory=list)  # listed, but in no slice
     ignored: int = 0  # listed, but not an input
+    filtered: int = 0  # listed, but `Request.known`, and so in no slice
+    stamps_of: StampsOf | None = None  # for the inputs that tasks reject
     notes: list[str] = field(default_factory=list)  # sentences for the user; each becomes a warning
     grouped: bool = False  # rows with equal `group_by` values are adjacent
     needs: list[Folder] = field(default_factory=list)  # a file or folder that workers must be able to see

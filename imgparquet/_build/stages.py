@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from functools import reduce
+from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 import pyarrow as pa
 from tqdm import tqdm
 
 from imgparquet._build.chunk import TOTAL, Rejection
-from imgparquet._build.inference import Observation, unify
+from imgparquet._build.inference import Observation, Seen, unify
+from imgparquet._build.known import Known, same_keys_added
 from imgparquet._build.regroup import (
     RegroupJob,
     Rewrite,
@@ -22,7 +24,7 @@ from imgparquet._build.source import Listing
 from imgparquet._build.task import Job, Key, Receipt, SpooledSlice, check_schema, write_slice
 from imgparquet._dask.runner import Runner, is_process_local, progress_bar
 from imgparquet._format.manifest import DataFile
-from imgparquet._format.operations import WRITES, Write
+from imgparquet._format.operations import WRITES, Append, Write
 from imgparquet._format.records import BuildRecord
 from imgparquet._format.snapshot import Snapshot
 from imgparquet._format.workspace import Workspace
@@ -44,7 +46,9 @@ class Tally:
         self._rejected = len(listing.rejections)
         self._seen: Observation = {}
         self._keys: set[Key] = set()
-        self._inputs = None if listing.sizes is None else sum(listing.sizes) + len(listing.rejections)
+        self._inputs = (
+            None if listing.sizes is None else sum(listing.sizes) + self._rejected + listing.filtered
+        )
         self._check_rejections(self._inputs)
 
     def add(self, index: int, receipt: Receipt) -> None:
@@ -121,7 +125,7 @@ def write_slices(
     job: Job, listing: Listing, runner: Runner, *, max_rejected: float, progress: bool | None, light: bool
 ) -> Tally:
     """Run the write tasks that have no receipt yet. `light` work is too little to be worth other processes."""
-    done = _receipts(job.workspace, "write")
+    done = receipts_of(job.workspace, "write")
     total = sum(listing.sizes) if listing.sizes else None
     initial = sum(inputs_of(listing, index, receipt) for index, receipt in done.items())
     with progress_bar(progress, "Writing", "rows", total=total) as bar:
@@ -151,17 +155,26 @@ def finish(
     mode: str,
     base: Snapshot | None,
     fingerprint: str,
+    known: Known | None,
 ) -> Write:
     """Run the second stage, and return what to commit."""
     receipts, rejections, seen = tally.finish(), tally.rejections(), tally.observation()
-    rows, filtered = sum(receipt.rows for receipt in receipts), sum(receipt.filtered for receipt in receipts)
-    if not rows:
+    rows = sum(receipt.rows for receipt in receipts)
+    filtered = listing.filtered + sum(receipt.filtered for receipt in receipts)
+    opened = {path for receipt in receipts for path, _ in receipt.rejections}
+    stamps = listing.stamps_of(opened) if opened and listing.stamps_of else {}
+    if known:
+        filtered += len(rejections)
+        rejections = [each for each in rejections if not known.is_on_record(each, stamps.get(each.path))]
+        filtered -= len(rejections)
+    if not rows and not known:
         job.workspace.remove()  # there is nothing to resume, so it must not stand in the way of a later build
         fates = f"{filtered:,} inputs were filtered out and {len(rejections):,} rejected"
         why = (
             f"{fates}.\n{commonest_reasons(rejections)}".strip() if filtered or rejections else "it is empty."
         )
         raise SourceError(f"The source gave no rows, so nothing was written: {why}")
+    seen = seen or dict.fromkeys(job.blueprint.declared, Seen(""))  # nothing is new
     schema = job.blueprint.schema(seen)
     check_schema(schema, job, seen)
     notes = listing.notes + [
@@ -177,7 +190,7 @@ def finish(
         for name, column in seen.items()
         if column.revised == Revised.LAYOUT and job.blueprint.appending
     ]
-    return WRITES[mode](
+    change = WRITES[mode](
         folder=job.workspace.folder,
         id=job.workspace.id,
         base=base,
@@ -189,7 +202,12 @@ def finish(
             job.workspace.id, fingerprint, rows, len(rejections), listing.ignored, filtered, notes
         ),
         rejections=list(rejections),
+        stamps=stamps,
     )
+    if isinstance(change, Append) and job.skip_by is not None:
+        marks = {mark for receipt in receipts for mark in receipt.key_marks}
+        return replace(change, clash=partial(same_keys_added, change.folder, base, job.skip_by, marks))
+    return change
 
 
 def _regroup(
@@ -198,7 +216,7 @@ def _regroup(
     """Return the staged files to publish, each with one partition and the final schema."""
     planned = plan_files(job, receipts, schema)
     tasks = rewrite_tasks(planned)
-    done = _receipts(job.workspace, "regroup") if tasks else {}
+    done = receipts_of(job.workspace, "regroup") if tasks else {}
     if unwritten := {index: task for index, task in enumerate(tasks) if index not in done}:
         with progress_bar(progress, "Regrouping", "tasks", total=len(unwritten)) as bar:
 
@@ -212,7 +230,7 @@ def _regroup(
     return [next(rewritten) if isinstance(entry, Rewrite) else entry for entry in planned]
 
 
-def _receipts(workspace: Workspace, stage: str) -> dict[int, Receipt]:
+def receipts_of(workspace: Workspace, stage: str) -> dict[int, Receipt]:
     return {index: Receipt.from_json(stored) for index, stored in workspace.receipts(stage).items()}
 
 

@@ -37,6 +37,10 @@ class Step(ABC):
         """Look at all rows' paths at once, before any task runs, and return notes for the user."""
         return []
 
+    def may_accept(self, rejection: Rejection) -> bool:
+        """Whether an input that an earlier build rejected deserves another try, though it has not changed."""
+        return False
+
 
 class RowStep(Step):
     """The adapter for work that is done row by row. A row that yields nothing counts as filtered out.

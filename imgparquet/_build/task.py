@@ -1,17 +1,18 @@
 """The write task: one slice of input becomes chunks, then row groups, staged files and a receipt."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from imgparquet._build.chunk import Chunk, Rejection, evened
 from imgparquet._build.inference import Blueprint, Observation, Seen, unify
+from imgparquet._build.known import as_stored, key_field, marks_of
 from imgparquet._build.steps import Pipeline
 from imgparquet._dask.tasks import stop_requested
-from imgparquet._format.manifest import DataFile
+from imgparquet._format.manifest import DataFile, SideFile
 from imgparquet._format.parquet_writer import DataFileWriter
 from imgparquet._format.partitions import MAX_FOLDER_BYTES, folder_name
 from imgparquet._format.petastorm_metadata import check_readable
@@ -19,7 +20,7 @@ from imgparquet._format.workspace import Workspace, new_id
 from imgparquet._schema.codecs import ScalarCodec
 from imgparquet._schema.dtypes import dtype_name, kind_of
 from imgparquet._schema.encoding import arrow_field, encode_column
-from imgparquet._schema.unischema import Unischema
+from imgparquet._schema.unischema import Unischema, UnischemaField
 from imgparquet._text import printable, some_of
 from imgparquet.errors import ConflictError, SchemaError
 
@@ -36,6 +37,7 @@ class FileLayout:
     partition_by: list[str]
     row_group_bytes: int
     compression: str | None
+    added: Sequence[str] = ()  # the columns that go in a side file
 
 
 class StagedFile(NamedTuple):
@@ -50,6 +52,8 @@ class FileStager:
         self._workspace = workspace
         self._layout = layout
         self._writer: DataFileWriter | None = None
+        self._side: DataFileWriter | None = None
+        self._side_has_values = False
         self._keys: list[Key] = []
         self._buffers: dict[Key, list[pa.Table]] = defaultdict(list)
         self._buffered_bytes: dict[Key, int] = defaultdict(int)
@@ -59,21 +63,30 @@ class FileStager:
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        if error is not None and self._writer is not None:
-            self._writer.abort(error)
+        for writer in (self._writer, self._side):
+            if error is not None and writer is not None:
+                writer.abort(error)
 
     @property
     def is_open(self) -> bool:
         return self._writer is not None
 
     def open(self, schema: Unischema) -> None:
-        # The name is unique, so a task that runs twice never writes over itself.
-        name = self._workspace.name(f"{new_id()}.staged")
-        layout = self._layout
-        self._writer = DataFileWriter(
-            self._workspace.folder, name, schema, layout.partition_by, layout.compression
+        added = self._layout.added
+        self._writer = self._new_writer(
+            schema.name, [f for f in schema.fields.values() if f.name not in added]
         )
-        self._keys = []
+        self._side = self._new_writer(schema.name, [schema.fields[name] for name in added]) if added else None
+        self._keys, self._side_has_values = [], False
+
+    def add_row_group(self, key: Key, table: pa.Table) -> None:
+        """Write these rows as one row group, whatever their size."""
+        assert self._writer is not None
+        self._writer.write_row_group(table)
+        if self._side:
+            self._side.write_row_group(table)
+            self._side_has_values |= any(table[name].null_count < len(table) for name in self._layout.added)
+        self._keys.append(key)
 
     def add(self, key: Key, table: pa.Table) -> None:
         budget = self._layout.row_group_bytes
@@ -95,16 +108,25 @@ class FileStager:
         self._flush_all()
         file = self._writer.finish(dict(zip(self._layout.partition_by, self._keys[0], strict=True)))
         self._writer = None
+        if self._side and self._side_has_values:
+            file = replace(file, sides=(SideFile.of(self._side.finish({}), tuple(self._layout.added)),))
+        elif self._side:  # without a side file, the columns are null
+            self._side.abort(InterruptedError())
+        self._side = None
         return StagedFile(file, self._keys)
+
+    def _new_writer(self, schema_name: str, fields: list[UnischemaField]) -> DataFileWriter:
+        # The name is unique, so a task that runs twice never writes over itself.
+        name, layout = self._workspace.name(f"{new_id()}.staged"), self._layout
+        schema = Unischema(schema_name, fields)
+        return DataFileWriter(self._workspace.folder, name, schema, layout.partition_by, layout.compression)
 
     def _flush_all(self) -> None:
         for key in list(self._buffers):
             self._flush(key)
 
     def _flush(self, key: Key) -> None:
-        assert self._writer is not None
-        self._writer.write_row_group(pa.concat_tables(self._buffers.pop(key)))
-        self._keys.append(key)
+        self.add_row_group(key, pa.concat_tables(self._buffers.pop(key)))
         self._total_bytes -= self._buffered_bytes.pop(key)
 
 
@@ -118,6 +140,7 @@ class Job:
     layout: FileLayout
     grouped: bool  # rows with one key are adjacent, so each key can have its own file at once
     petastorm: bool
+    skip_by: str | None = None
 
 
 class SpooledSlice(NamedTuple):
@@ -131,6 +154,20 @@ class Receipt:
     rejections: list[Rejection] = field(default_factory=list)
     filtered: int = 0
     doubts: dict[str, tuple[str, int]] = field(default_factory=dict)  # by reason: one path, and how many
+    key_marks: list[int] = field(default_factory=list)  # with `skip_existing`, one for each row
+
+    @classmethod
+    def of(cls, files: Iterable[DataFile]) -> "Receipt":
+        return cls([(StagedFile(file, []), {}) for file in files])
+
+    @property
+    def staged(self) -> list[DataFile]:
+        return [staged.file for staged, _ in self.files]
+
+    def files_in(self, workspace: Workspace) -> list[DataFile]:
+        """Return the data and side files that the task wrote. An edit's receipt also names those that it kept."""
+        files = [each for file in self.staged for each in file.with_side_files()]
+        return [file for file in files if file.path.startswith(workspace.name())]
 
     @property
     def rows(self) -> int:
@@ -145,6 +182,7 @@ class Receipt:
             "rejections": self.rejections,
             "filtered": self.filtered,
             "doubts": self.doubts,
+            "key_marks": self.key_marks,
         }
 
     @classmethod
@@ -157,7 +195,9 @@ class Receipt:
             for entry in stored["files"]
         ]
         rejections = [Rejection(*pair) for pair in stored["rejections"]]
-        return cls(files, rejections, stored["filtered"], stored.get("doubts", {}))
+        return cls(
+            files, rejections, stored["filtered"], stored.get("doubts", {}), stored.get("key_marks", [])
+        )
 
 
 def write_slice(job: Job, index: int, input_slice: Any) -> Receipt:
@@ -168,7 +208,8 @@ def write_slice(job: Job, index: int, input_slice: Any) -> Receipt:
     seen: Observation = {}
     schema = open_key = None
     with FileStager(job.workspace, job.layout) as stager:
-        for chunk in evened(_accounted(job.pipeline.chunks(input_slice), receipt, relabelled)):
+        chunks = _accounted(job.pipeline.chunks(input_slice), receipt, relabelled)
+        for chunk in evened(map(job.blueprint.completed, chunks)):
             wider = unify(seen, job.blueprint.observe(chunk))
             wider = {name: column._replace(relabelled=name in relabelled) for name, column in wider.items()}
             wider_schema = schema if schema and wider == seen else job.blueprint.schema(wider)
@@ -178,6 +219,10 @@ def write_slice(job: Job, index: int, input_slice: Any) -> Receipt:
                 if stager.is_open:
                     receipt.files.append((stager.close(), seen))
             seen, schema = wider, wider_schema
+            if (name := job.skip_by) is not None:
+                receipt.key_marks += marks_of(
+                    as_stored(schema.fields[name], chunk.columns[name], chunk.wheres)
+                )
             for key, table in _encode(chunk, schema, job.layout.partition_by):
                 if stager.is_open and job.grouped and key != open_key:
                     receipt.files.append((stager.close(), seen))
@@ -223,6 +268,8 @@ def check_schema(schema: Unischema, job: Job, seen: Observation) -> None:
                 f"Cannot partition by {key.name!r}, which is {dtype_name(key.numpy_dtype)} {key.shape}. "
                 "A partition column holds text, integers or booleans; make one with map()."
             )
+    if job.skip_by is not None:
+        key_field(schema, job.skip_by)
     if job.petastorm:
         check_readable(schema, partition_by)
 
@@ -252,7 +299,7 @@ def _encode(chunk: Chunk, schema: Unischema, partition_by: list[str]) -> Iterato
         for number, key in enumerate(zip(*(column(name).to_pylist() for name in partition_by), strict=True)):
             rows_of.setdefault(key, []).append(number)
         for key, rows in rows_of.items():
-            _check_folder_names(dict(zip(partition_by, key, strict=True)), chunk.wheres[rows[-1]])
+            check_folder_names(dict(zip(partition_by, key, strict=True)), chunk.wheres[rows[-1]])
         counts = {key: len(rows) for key, rows in rows_of.items()}
         if len(counts) > 1:
             chunk = chunk.take([number for rows in rows_of.values() for number in rows])
@@ -264,7 +311,7 @@ def _encode(chunk: Chunk, schema: Unischema, partition_by: list[str]) -> Iterato
         start += count
 
 
-def _check_folder_names(partition: dict[str, Any], where: str) -> None:
+def check_folder_names(partition: dict[str, Any], where: str) -> None:
     for name in map(folder_name, partition, partition.values()):
         if (size := len(name.encode())) > MAX_FOLDER_BYTES:
             raise SchemaError(

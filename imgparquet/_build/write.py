@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 
 from imgparquet._build.chunk import Rejection
+from imgparquet._build.known import Known, known_to
 from imgparquet._build.plan import (
     WriteOptions,
     blueprint_for,
@@ -70,6 +71,7 @@ class _Attempt:
     listing: Listing
     fingerprint: Fingerprint
     unfinished: Unfinished | None
+    known: Known | None
 
 
 def run_build(
@@ -88,10 +90,18 @@ def run_build(
     origin, steps = parts_of(source)
     keys = options.partition_by or (latest.partition_by if latest and options.mode == "append" else [])
     request = request_for(steps, options.num_files, keys)
+    known = None
+    if options.skip_by is not None and latest and latest.schema:
+        known = known_to(folder, latest, options.skip_by, steps)
+        request = replace(request, known=known.before_functions())
     with capturing(holders_in(source)) as captured:
         with runner.preparing(write_slice) if origin.lists_many_files else nullcontext():
             listing = list_inputs(source, request)
-        fingerprint = fingerprint_of(listing, steps, options, captured)
+        listing = _without_old_rejections(listing, known) if known else listing
+        if known and listing.sizes is not None and not sum(listing.sizes) and not listing.rejections:
+            record = BuildRecord("", "", 0, 0, listing.ignored, listing.filtered, listing.notes)
+            return _nothing_new(folder, record)
+        fingerprint = fingerprint_of(listing, steps, options, captured, known)
         earlier = find_earlier(folder, latest, fingerprint) if options.resume else Earlier()
         _warn(earlier.doubts)
         if earlier.committed:
@@ -99,10 +109,15 @@ def run_build(
         base = earlier.unfinished.base if earlier.unfinished else latest
         if not (earlier.lookalikes and options.mode == "create"):  # that waits for the rows
             check_mode(folder, base, options)
-        attempt = _Attempt(source, folder, existed, base, request, listing, fingerprint, earlier.unfinished)
+        attempt = _Attempt(
+            source, folder, existed, base, request, listing, fingerprint, earlier.unfinished, known
+        )
         change = _stage(attempt, inherited(base, options), runner, progress)
 
-    if earlier.lookalikes and latest:
+    if not change.staged and not change.rejections:
+        change.workspace.remove()
+        return _nothing_new(folder, change.record)
+    if earlier.lookalikes and latest and not known:
         same = build_with_same_rows(change, latest, earlier.lookalikes)
         if same:
             change.workspace.remove()
@@ -116,7 +131,7 @@ def run_build(
         tidy_up(change.workspace, snapshot)
     except ImgParquetError as error:
         _warn([f"The build is committed, but tidying up failed; `imgparquet vacuum` finishes that. {error}"])
-    if options.resume and snapshot.operation == "append":
+    if options.resume and not known and snapshot.operation == "append":
         _warn(_repeats(source, listing, folder, snapshot))
     return Outcome(snapshot, change.record, [Rejection(*pair) for pair in change.rejections])
 
@@ -129,8 +144,13 @@ def _stage(attempt: _Attempt, options: WriteOptions, runner: Runner, progress: b
     declared = declared_fields(options)
     numbered = {name: field.classes for name, field in declared.items() if field.classes}
     pipeline, hints = join_pipeline(listing.read, listing.hints, steps, numbered)
-    blueprint = replace(blueprint_for(options, hints, appending=appending), appending=appending)
-    layout = FileLayout(options.partition_by or [], options.row_group_bytes, options.compression)
+    if attempt.known:
+        pipeline.steps.append(attempt.known.as_last_step(listed_paths_were_skipped=listing.filtered > 0))
+    added, optional = (base.added, base.optional) if base and appending else ([], [])
+    blueprint = replace(
+        blueprint_for(options, hints, appending=appending), appending=appending, optional=optional
+    )
+    layout = FileLayout(options.partition_by or [], options.row_group_bytes, options.compression, added)
     # Said early, so that an overwrite in place can still be stopped. After a map, only the rows can tell.
     if not has_map(steps):
         carried = {name: hint.field for name, hint in hints.items() if hint.field}
@@ -141,7 +161,7 @@ def _stage(attempt: _Attempt, options: WriteOptions, runner: Runner, progress: b
     else:
         workspace = new_workspace(folder, plan_of(attempt.fingerprint, listing, base))
     grouped = listing.grouped and list(attempt.request.group_by) == layout.partition_by
-    job = Job(workspace, pipeline, blueprint, layout, grouped, options.petastorm)
+    job = Job(workspace, pipeline, blueprint, layout, grouped, options.petastorm, options.skip_by)
 
     with (
         _while_staging(workspace, base, resuming=options.resume, folder_is_new=not attempt.folder_existed),
@@ -152,7 +172,9 @@ def _stage(attempt: _Attempt, options: WriteOptions, runner: Runner, progress: b
         tally = write_slices(
             job, listing, runner, max_rejected=options.max_rejected, progress=progress, light=light
         )
-        change = finish(job, listing, tally, runner, progress, options.mode, base, str(attempt.fingerprint))
+        change = finish(
+            job, listing, tally, runner, progress, options.mode, base, str(attempt.fingerprint), attempt.known
+        )
         if has_map(steps):
             _warn(lost_originals(source, change.schema.fields, declared, appending=appending), depth=1)
     return change
@@ -162,6 +184,16 @@ def _nothing_to_do(folder: Folder, record: BuildRecord) -> Outcome:
     latest = latest_snapshot(folder)
     assert latest is not None
     return Outcome(latest, record, [], was_committed=True)
+
+
+def _nothing_new(folder: Folder, record: BuildRecord) -> Outcome:
+    return replace(_nothing_to_do(folder, record), was_committed=False)
+
+
+def _without_old_rejections(listing: Listing, known: Known) -> Listing:
+    """What a listing rejects again, for the reason that it did before, is not news."""
+    new = [each for each in listing.rejections if not known.is_on_record(each, None)]
+    return replace(listing, rejections=new, filtered=listing.filtered + len(listing.rejections) - len(new))
 
 
 def _repeats(source: Source, listing: Listing, folder: Folder, snapshot: Snapshot) -> list[str]:

@@ -10,6 +10,7 @@ import click
 from imgparquet._cli.build import build
 from imgparquet._cli.console import say
 from imgparquet._cli.demo import demo
+from imgparquet._cli.edit import add_columns, compact, delete, drop_columns, update
 from imgparquet._cli.explore import report, show, stats
 from imgparquet._cli.export import export
 from imgparquet._cli.history import diff, history, restore, tag
@@ -61,6 +62,11 @@ def _fail(message: str, error: BaseException, status: int) -> None:
         stats,
         show,
         report,
+        delete,
+        update,
+        add_columns,
+        drop_columns,
+        compact,
         history,
         diff,
         tag,

@@ -116,6 +116,10 @@ def _choice(*names: str) -> click.Choice:
     "--keep-encoded", is_flag=True, help="A dataset: copy its original files and JPEGs as they are."
 )
 @click.option("--append", is_flag=True, help="Add to DEST, creating it if need be.")
+@click.option(
+    "--skip-existing", is_flag=True, help="Append only the paths that DEST lacks and has not deleted."
+)
+@click.option("--skip-by", metavar="COLUMN", help="Like --skip-existing, by this column in place of path.")
 @click.option("--overwrite", is_flag=True, help="Replace the dataset at DEST.")
 @click.option("--resume", is_flag=True, help="Continue this build where it stopped.")
 @click.option(
@@ -142,6 +146,8 @@ def build(
     dest: str,
     append: bool,
     overwrite: bool,
+    skip_existing: bool,
+    skip_by: str | None,
     scheduler: str | None,
     workers: int | None,
     storage_options: dict[str, Any] | None,
@@ -175,12 +181,18 @@ def build(
         )
     if append and overwrite:
         raise click.UsageError("Choose one of --append and --overwrite.")
+    skips = skip_existing if skip_by is None else skip_by
+    if skips and overwrite:
+        raise click.UsageError("--skip-existing appends, so it cannot go with --overwrite.")
     given = {n: v for n, v in flags.items() if context.get_parameter_source(n) is ParameterSource.COMMANDLINE}
     if "partition_by" in given:
         given["partition_by"] = [name.strip() for names in given["partition_by"] for name in names.split(",")]
-    mode = "append" if append else "overwrite" if overwrite else "create"
+    mode = "append" if append or skips else "overwrite" if overwrite else "create"
     checked = write_options(
-        None, mode=mode, **{name: given.pop(name) for name in _WRITE_FLAGS if name in given}
+        None,
+        mode=mode,
+        skip_existing=skips,
+        **{name: given.pop(name) for name in _WRITE_FLAGS if name in given},
     )
     folder = open_folder(dest, storage_options)
     if source_storage_options is None and open_folder(src).protocol == folder.protocol:
@@ -211,6 +223,9 @@ def print_summary(outcome: "Outcome", folder: "Folder", seconds: float, *, as_js
         return
     for note in record.notes:
         say(f"Warning: {note}", err=True)
+    if not record.rows and not record.rejected:
+        say(f"Nothing is new: {url} already knows all {counted(record.filtered, 'input')}.")
+        return
     say(nothing_to_do if outcome.was_committed else f"Wrote {counted(record.rows, 'row')} to {url}")
     assert snapshot.schema is not None
     label = classes_field(snapshot.schema.fields.values())
@@ -223,6 +238,7 @@ def print_summary(outcome: "Outcome", folder: "Folder", seconds: float, *, as_js
             counted(record.ignored, "file")
             + " (hidden, not images, or not asked for)" * bool(record.ignored),
         ),
+        *[("skipped", counted(record.filtered, "input"))] * bool(record.filtered),
         ("size", f"{size_text(sum(sizes))} in {counted(len(sizes), 'file')}"),
     ]
     if not outcome.was_committed:

@@ -166,6 +166,7 @@ class Write(StagingOperation):
     staged: list[DataFile]
     record: BuildRecord
     rejections: list[tuple[str, str]]
+    stamps: dict[str, str]  # of rejected files' contents, by path, for `skip_existing`
 
     noun = "build"
     keeps_rows: ClassVar[bool] = False
@@ -198,7 +199,11 @@ class Write(StagingOperation):
         return self.staged
 
     def _small_files(self) -> dict[str, bytes]:
-        lines = (json.dumps({"path": path, "reason": reason}) + "\n" for path, reason in self.rejections)
+        stamps = {path: {"stamp": stamp} for path, stamp in self.stamps.items()}
+        entries = (
+            {"path": path, "reason": reason} | stamps.get(path, {}) for path, reason in self.rejections
+        )
+        lines = (json.dumps(entry) + "\n" for entry in entries)
         return {rejections_name(self.id): "".join(lines).encode()} if self.rejections else {}
 
     def _folder_names(self) -> FolderNames:

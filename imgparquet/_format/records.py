@@ -52,11 +52,16 @@ def rejections_name(build_id: str) -> str:
 
 
 def rejections_of(folder: Folder, builds: Iterable[BuildRecord]) -> list[dict[str, str]]:
+    stamped = stamped_rejections_of(folder, builds)
+    return [{key: text for key, text in entry.items() if key != "stamp"} for entry in stamped]
+
+
+def stamped_rejections_of(folder: Folder, builds: Iterable[BuildRecord]) -> list[dict[str, str]]:
     rejections = []
     for name in (rejections_name(build.id) for build in builds if build.rejected):
         try:
-            rejections += [json.loads(line) for line in folder.read(name).splitlines()]
-        except ValueError as error:
+            rejections += [dict(json.loads(line)) for line in folder.read(name).splitlines()]
+        except (ValueError, TypeError) as error:
             raise DamagedDatasetError(
                 f"{folder.url_of(name)!r} is damaged ({error}). Restore it from a copy."
             ) from None

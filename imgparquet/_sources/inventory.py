@@ -4,14 +4,16 @@ A source of images lists files and attaches labels, masks and other columns. Its
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest, xxh3_128
 
 from imgparquet._build.chunk import CHUNK_ROWS, Rejection
+from imgparquet._build.known import Known, StampsOf
 from imgparquet._build.source import Listing, Origin, Request
 from imgparquet._digests.fingerprint import digest
 from imgparquet._schema.unischema import Hint, UnischemaField
@@ -22,6 +24,7 @@ from imgparquet._sources.fetching import (
     Found,
     bytes_column,
     file_columns,
+    names_in,
     number_column,
     numbers_in,
     path_of,
@@ -56,6 +59,7 @@ class Inventory:
         # Cells that are too large to hold twice. They are made by position, as each slice is handed out.
         self.late_cells: dict[str, Callable[[int], bytes]] = {}
         self._scalars: dict[str, Sequence[object]] = {}
+        self.file_stamps: dict[str, np.ndarray] = {}
         self.reasons = unreadable_in(images)
         self.ignored, self.notes = images.ignored, list(images.notes)
         self.attach_files("image", images.files, images.fetcher)
@@ -65,6 +69,7 @@ class Inventory:
         self.columns |= file_columns(role, files, fetcher.fields)
         self.fetchers[role] = fetcher
         self.identities[role] = _identity(files)
+        self.file_stamps[role] = np.array([file.stamp for file in files], np.int64)
 
     def attach_labels(self, labels: Labels) -> None:
         self.labels = labels
@@ -123,7 +128,9 @@ class ImageOrigin(Origin):
         groups = [values for name in request.group_by if (values := inventory.values_of(name)) is not None]
         grouped = bool(groups) and len(groups) == len(request.group_by)
         order = _row_order(inventory.names, settings.seed, groups)
-        order = order[~np.isin(order, list(inventory.reasons))]
+        stamps_of = partial(_stamps_of, table, inventory.file_stamps, settings)
+        skipped = _known_among(inventory, request.known, stamps_of) if request.known else set()
+        order = order[~np.isin(order, [*inventory.reasons, *skipped])]
         file_bytes = int(numbers_in(table, "image size")[order].sum())
         parts = [order[cut.start : cut.stop] for cut in self._cut(request, inventory, len(order), file_bytes)]
         if images.is_stream and len(order):
@@ -146,9 +153,13 @@ class ImageOrigin(Origin):
             details=labels.others.details() if labels.others else {},
             hints=hints | inventory.hints,
             rejections=[
-                Rejection(inventory.paths[n], reason) for n, reason in sorted(inventory.reasons.items())
+                Rejection(inventory.paths[n], reason)
+                for n, reason in sorted(inventory.reasons.items())
+                if n not in skipped
             ],
             ignored=inventory.ignored,
+            filtered=len(skipped),
+            stamps_of=stamps_of,
             notes=inventory.notes,
             grouped=grouped,
             paths=inventory.paths,
@@ -189,6 +200,33 @@ def _slices(
                 name, pa.chunked_array([bytes_column(list(map(cell_of, part.tolist())))])
             )
         yield rows
+
+
+def _known_among(inventory: Inventory, known: Known, stamps_of: StampsOf) -> set[int]:
+    """Return the positions of the images that `skip_existing` leaves out unopened."""
+    rejected, labels = known.rejected_before(stamps_of), inventory.labels
+    skipped = {position for position, path in enumerate(inventory.paths) if path in rejected}
+    positions = np.arange(len(inventory.paths))
+    if known.column == "path":
+        keys: Sequence[object] = inventory.paths
+    elif labels.others and known.column in labels.others.columns:
+        positions = np.delete(positions, list(labels.missing))
+        keys = [labels.others.columns[known.column][row] for row in labels.numbers["row"][positions]]
+    elif not (keys := inventory.values_of(known.column) or ()):
+        return skipped
+    return skipped | set(positions[known.holds(keys, [inventory.paths[n] for n in positions])].tolist())
+
+
+def _stamps_of(
+    table: pa.Table, file_stamps: dict[str, np.ndarray], settings: ImageSettings, paths: Collection[str]
+) -> dict[str, str]:
+    """An image's stamp changes with any of its files, and with the options that may have got it rejected."""
+    facts = [*file_stamps.values(), *(numbers_in(table, f"{role} size") for role in file_stamps)]
+    listed = enumerate(map(path_of, names_in(table, "image")))
+    options = digest(settings.decoding)
+    return {
+        path: digest(options, str([int(each[n]) for each in facts])) for n, path in listed if path in paths
+    }
 
 
 def _row_order(names: Sequence[str], seed: int | None, groups: Sequence[Sequence[object]]) -> np.ndarray:

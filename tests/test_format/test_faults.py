@@ -44,6 +44,7 @@ class Story(NamedTuple):
     act: Callable  # with again=True, it is what the user runs after a fault
     before: list | None
     after: list
+    look: Callable = ids_in
 
 
 def build(mode, **options):
@@ -128,7 +129,7 @@ def sweep(parent, story, kind, check):
             story.act(place)
             succeeded = True
         del faults[name]
-        rows = ids_in(place)
+        rows = story.look(place)
         assert rows == story.after or (rows == story.before and not succeeded), fault.struck
         # After a failed fsync, the kernel may have dropped the data, so asking again would prove nothing.
         if not fault.struck or (kind in ("blip", "lost reply") and not fault.struck.startswith("fsync")):

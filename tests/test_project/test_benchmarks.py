@@ -62,6 +62,13 @@ def test_the_near_duplicates_benchmark_judges_photos_and_times_the_index(tmp_pat
 
 
 @pytest.mark.slow
+def test_the_editing_benchmark_makes_each_edit(tmp_path, shared_data):
+    report = run_benchmark("editing.py", tmp_path, shared_data, "--no-peers", "--only", "writing")
+    assert report.count("of a synced copy's speed") == 4
+    assert "opened 0 images: met" in report
+
+
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_every_feed(tmp_path, shared_data, vision_python):
     small = ["--device=cpu", "--batch-size=2", "--steps=1", "--models=resnet18"]
     assert "gpu_decode" in run_benchmark("gpu.py", tmp_path, shared_data, *small, python=vision_python)
