@@ -7,6 +7,7 @@ from imgparquet import _read
 from imgparquet.errors import ImgParquetError
 
 if TYPE_CHECKING:
+    from imgparquet._build.steps import Reject
     from imgparquet._build.source import Source
     from imgparquet._edit.columns import add_columns, drop_columns
     from imgparquet._edit.compact import compact
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Reject",
     "CenterCrop",
     "CompressedImageCodec",
     "CompressedNdarrayCodec",
@@ -94,6 +96,7 @@ _MODULE_OF = {
     "NdarrayCodec": "_schema.codecs",
     "RandomCrop": "_read.crops",
     "RandomResizedCrop": "_read.crops",
+    "Reject": "_build.steps",
     "ScalarCodec": "_schema.codecs",
     "Source": "_build.source",
     "Unischema": "_schema.unischema",

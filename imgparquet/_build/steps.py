@@ -15,6 +15,14 @@ from imgparquet._text import are_own_numbers, printable, some_of
 from imgparquet.errors import ColumnError, OptionError, UserFunctionError
 
 
+class Reject(Exception):
+    """Raise `Reject("reason")` in a build's function to leave its row out, and list it in `rejected()`."""
+
+
+def reason_of(reject: Reject) -> str:
+    return printable(reject) or "a function rejected it"
+
+
 class Step(ABC):
     """Runs on workers, to which it is sent once."""
 
@@ -55,12 +63,16 @@ class RowStep(Step):
     def apply(self, chunk: Chunk) -> Iterator[Chunk]:
         for row in chunk.rows():
             gave_nothing = True
-            for result in self.apply_to_row(row):
+            try:
+                for result in self.apply_to_row(row):
+                    gave_nothing = False
+                    if isinstance(result, Rejection):
+                        yield Chunk({}, (), rejections=[result])
+                    else:
+                        yield Chunk.of_row(row.where, result)
+            except Reject as reject:
                 gave_nothing = False
-                if isinstance(result, Rejection):
-                    yield Chunk({}, (), rejections=[result])
-                else:
-                    yield Chunk.of_row(row.where, result)
+                yield Chunk({}, (), rejections=[Rejection(row.where, reason_of(reject))])
             if gave_nothing:
                 yield Chunk({}, (), filtered=1)
 
@@ -88,6 +100,8 @@ class Filter(FunctionStep):
     def apply_to_row(self, row: NamedRow) -> Iterable[Mapping[str, Any]]:
         try:
             return (row.values,) if self.function(row.values) else ()
+        except Reject:
+            raise
         except Exception as error:
             raise self.failure(row, error) from error
 
@@ -132,6 +146,8 @@ class Map(FunctionStep):
         try:
             result = self.function(row.values)
             yield from (result,) if self.method == "map" else result
+        except Reject:
+            raise
         except Exception as error:
             raise self.failure(row, error) from error
 

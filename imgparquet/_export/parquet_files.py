@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from imgparquet._export.export_job import ExportJob, Portion
 from imgparquet._interop.image_codecs import SPARK_CHANNEL_ORDER, SPARK_MODES
 from imgparquet._interop.survey import HUGGING_FACE_KEY
+from imgparquet._read.arrow import nested, to_arrow_column
 from imgparquet._schema.decoding import Column
 from imgparquet._schema.dtypes import arrow_scalar_type, kind_of
 from imgparquet._schema.roles import channels_last, may_be_ragged
@@ -35,7 +36,7 @@ def write_hugging_face(job: ExportJob) -> None:
     features: dict[str, Any] = {name: {"_type": "Image"} for name in roles.images}
     for field in others:
         is_label = field.name in roles.class_names and len(field.shape) < 2
-        types[field.name] = _nested(pa.int64() if is_label else arrow_scalar_type(field.numpy_dtype), field)
+        types[field.name] = nested(pa.int64() if is_label else arrow_scalar_type(field.numpy_dtype), field)
         if is_label:
             label = {"_type": "ClassLabel", "names": roles.class_names[field.name]}
             features[field.name] = {"_type": "Sequence", "feature": label} if field.shape else label
@@ -59,7 +60,7 @@ def write_spark_images(job: ExportJob) -> None:
     types = dict.fromkeys(roles.images, _SPARK_IMAGE)
     for field in others:
         scalar = arrow_scalar_type(field.numpy_dtype)
-        types[field.name] = _nested(_TYPES_FOR_SPARK.get(scalar, scalar), field)
+        types[field.name] = nested(_TYPES_FOR_SPARK.get(scalar, scalar), field)
     types.pop(f"{roles.image}.origin", None)  # it goes back into the struct
     # Spark's schema has no place for the names of classes.
     name_column = f"{roles.label}_name"
@@ -108,38 +109,11 @@ def _other_fields(job: ExportJob) -> list[UnischemaField]:
     return [field for field in fields if field.name not in unfit]
 
 
-def _nested(arrow_type: pa.DataType, field: UnischemaField) -> pa.DataType:
-    for _ in field.shape:
-        arrow_type = pa.list_(arrow_type)
-    return arrow_type
-
-
 def _to_arrow(values: Column, target: pa.Field) -> pa.Array:
     try:
-        if pa.types.is_list(target.type):
-            return _lists(values, target.type)
-        if pa.types.is_struct(target.type):
-            return pa.array(values, target.type)
-        # Arrow reads a list of NumPy dates only as an array.
-        is_time = pa.types.is_temporal(target.type) and isinstance(values, list)
-        return pa.array(np.array(values, "datetime64") if is_time else values).cast(target.type)
+        return to_arrow_column(values, target.type)
     except pa.ArrowException as error:
         raise SchemaError(f"Column {target.name!r} cannot be exported as {target.type}: {error}") from None
-
-
-def _lists(values: Column, arrow_type: pa.DataType) -> pa.Array:
-    rows = []
-    for value in values:
-        if value is None:
-            rows.append(pa.nulls(1, arrow_type))
-            continue
-        # Without `tolist`, which would make an object of every number.
-        cells = pa.array(value.ravel())
-        for axis in reversed(range(value.ndim)):
-            offsets = np.arange(np.prod(value.shape[:axis], dtype=int) + 1) * value.shape[axis]
-            cells = pa.ListArray.from_arrays(offsets, cells)
-        rows.append(cells.cast(arrow_type))
-    return pa.concat_arrays(rows)
 
 
 def _row_groups(schema: pa.Schema, portions: Iterable[dict[str, Any]]) -> Iterator[pa.Table]:

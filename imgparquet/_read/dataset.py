@@ -29,6 +29,7 @@ from imgparquet._text import counted, printable
 from imgparquet.errors import NotFoundError, OptionError
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     from PIL import Image
 
     from imgparquet._read.crops import Crop
@@ -154,6 +155,19 @@ class Dataset:
         from imgparquet._read.splits import split_view
 
         return {name: Dataset(view) for name, view in split_view(self._view, fractions, by, seed).items()}
+
+    def to_arrow(self) -> "pa.RecordBatchReader":
+        """Return a stream of the rows as Arrow batches, with arrays as nested lists. It can be read once.
+
+        Every column is decoded, images too, so `select` the ones that you need first.
+        """
+        from imgparquet._read.arrow import record_batches
+
+        return record_batches(self)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """Give DuckDB, Polars and pandas a new `to_arrow()` each time that they ask."""
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
 
     def reader(
         self,

@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._build.chunk import Chunk
+from imgparquet._build.chunk import Chunk, Rejection
 from imgparquet._build.source import Listing, Origin, Request, Source
-from imgparquet._build.steps import function_failure
+from imgparquet._build.steps import Reject, function_failure, reason_of
 from imgparquet._check import function
 from imgparquet._digests.fingerprint import digest, function_digest
 from imgparquet._schema.values import array_with_mask, is_masked_array
 from imgparquet.errors import OptionError, UserFunctionError
 
 _SECONDS_PER_ITEM = 0.002
+_TRIED_ITEMS = 16  # for one that is not rejected, whose size stands for all
 
 
 def from_indexable(dataset: Any, to_row: Callable[[Any], Mapping[str, Any]]) -> Source:
@@ -40,7 +41,7 @@ class _Indexable(Origin):
 
     def list(self, request: Request) -> Listing:
         count = len(self.dataset)
-        first = next(self._read(range(1))).columns if count else {}
+        first = next((chunk.columns for chunk in self._read(range(count)[:_TRIED_ITEMS]) if len(chunk)), {})
         size = count * sum(getattr(value, "nbytes", 8) for (value,) in first.values())
         cuts = request.cut(count, seconds=count * _SECONDS_PER_ITEM, output_bytes=size)
         return Listing(
@@ -60,19 +61,27 @@ class _Indexable(Origin):
         for index in indices:
             where = f"item {index}"
             try:
-                item = self.dataset[index]
-            except Exception as error:
-                raise UserFunctionError(
-                    f"The dataset {type(self.dataset).__name__} raised {type(error).__name__} "
-                    f"on {where}: {error}"
-                ) from error
-            yield Chunk.of_row(where, self._row(item, where))
+                yield Chunk.of_row(where, self._row(self._item(index, where), where))
+            except Reject as reject:
+                yield Chunk({}, (), rejections=[Rejection(where, reason_of(reject))])
+
+    def _item(self, index: int, where: str) -> Any:
+        try:
+            return self.dataset[index]
+        except Reject:
+            raise
+        except Exception as error:
+            raise UserFunctionError(
+                f"The dataset {type(self.dataset).__name__} raised {type(error).__name__} on {where}: {error}"
+            ) from error
 
     def _row(self, item: Any, where: str) -> dict[str, Any]:
         try:
             row = self.to_row(item)
             if isinstance(row, Mapping):
                 return {name: _as_numpy(value) for name, value in row.items()}
+        except Reject:
+            raise
         except Exception as error:
             raise function_failure("to_row", self.to_row, where, error) from error
         raise UserFunctionError(
