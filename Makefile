@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Most of what is installed is never imported, so compile on first use, and keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
-TEST_EXTRAS := test,s3,hdfs,heif,excel,coco,examples
+TEST_EXTRAS := test,s3,hdfs,heif,excel,coco,urls,examples
 
 .PHONY: demo test lint tools frameworks
 

@@ -7,8 +7,8 @@ from imgparquet import _read
 from imgparquet.errors import ImgParquetError
 
 if TYPE_CHECKING:
-    from imgparquet._build.steps import Reject
     from imgparquet._build.source import Source
+    from imgparquet._build.steps import Reject
     from imgparquet._edit.columns import add_columns, drop_columns
     from imgparquet._edit.compact import compact
     from imgparquet._edit.diff import diff
@@ -38,12 +38,13 @@ if TYPE_CHECKING:
     from imgparquet._sources.images import from_images
     from imgparquet._sources.indexable import from_indexable
     from imgparquet._sources.libsvm import from_libsvm
+    from imgparquet._sources.shards.webdataset import from_webdataset
+    from imgparquet._sources.urls.source import from_urls
     from imgparquet._write_dataset import write_dataset
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "Reject",
     "CenterCrop",
     "CompressedImageCodec",
     "CompressedNdarrayCodec",
@@ -54,6 +55,7 @@ __all__ = [
     "NdarrayCodec",
     "RandomCrop",
     "RandomResizedCrop",
+    "Reject",
     "ScalarCodec",
     "Source",
     "Unischema",
@@ -73,7 +75,9 @@ __all__ = [
     "from_images",
     "from_indexable",
     "from_libsvm",
+    "from_urls",
     "from_voc",
+    "from_webdataset",
     "from_yolo",
     "history",
     "open_dataset",
@@ -116,7 +120,9 @@ _MODULE_OF = {
     "from_images": "_sources.images",
     "from_indexable": "_sources.indexable",
     "from_libsvm": "_sources.libsvm",
+    "from_urls": "_sources.urls.source",
     "from_voc": "_sources.detection.voc",
+    "from_webdataset": "_sources.shards.webdataset",
     "from_yolo": "_sources.detection.yolo",
     "history": "_edit.history",
     "open_dataset": "_read.dataset",

@@ -1,4 +1,4 @@
-"""The contenders of `peers.py` and `cropping.py`, and a virtual environment for each peer."""
+"""The contenders of `peers.py`, `cropping.py` and `sources.py`, and a virtual environment for each peer."""
 
 from __future__ import annotations
 
@@ -23,6 +23,9 @@ OFFLINE = {
     "HF_DATASETS_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "LITDATA_DISABLE_VERSION_CHECK": "1",
+    "NO_ALBUMENTATIONS_UPDATE": "1",
+    "WANDB_MODE": "disabled",
+    "WANDB_ERROR_REPORTING": "false",
     "SPARK_LOCAL_IP": "127.0.0.1",
     "SPARK_LOCAL_HOSTNAME": "localhost",
 }
@@ -102,6 +105,8 @@ CONTENDERS = (
     Contender("folder", "Image folder with a DataLoader", (f"{TORCH} numpy pillow",)),
     Contender("limit", "Limit: decoders alone; np.memmap"),
 )
+
+IMG2DATASET = Contender("img2dataset", "img2dataset", ("img2dataset==1.47.0",))
 
 # FFCV compiles against Debian's libturbojpeg0-dev and libopencv-dev, with pkg-config and g++.
 CROPPING_PEERS = (

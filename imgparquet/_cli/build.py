@@ -110,6 +110,10 @@ def _choice(*names: str) -> click.Choice:
 @click.option("--seed", type=int, help="Of that shuffle.  [default: 0]")
 @click.option("--images", metavar="FOLDER", help="COCO: where the images are.  [default: beside the file]")
 @click.option("--split", metavar="NAME", help="YOLO and VOC: take only this split.  [default: all]")
+@click.option("--url-column", metavar="NAME", help="URLs: the table's column of them, if not evident.")
+@click.option("--timeout", type=float, help="URLs: the seconds that one attempt may take.  [default: 30]")
+@click.option("--connections", type=int, help="URLs: downloads at once in each task.  [default: 64]")
+@click.option("--allow-private", is_flag=True, help="URLs: also fetch from private and local addresses.")
 @click.option("--num-features", type=int, help="LIBSVM: the length of a row.  [default: the highest index]")
 @click.option("--zero-based", is_flag=True, help="LIBSVM: indices start at 0.")
 @click.option(
@@ -158,14 +162,17 @@ def build(
 ) -> None:
     """Build a dataset from images.
 
-    SRC is a folder of images, a glob in quotes, a zip or tar archive, a COCO, YOLO or VOC set, an IDX or
-    LIBSVM file, or a Petastorm, Parquet or imgparquet dataset. SRC and DEST may be URLs, such as s3://bucket/train.
+    SRC is a folder of images, a glob in quotes, a zip or tar archive, a COCO, YOLO or VOC set, WebDataset
+    shards, a table of URLs, an IDX or LIBSVM file, or a Petastorm, Parquet or imgparquet dataset.
+    SRC and DEST may be URLs, such as s3://bucket/train.
 
     \b
     Examples:
       imgparquet build photos/ train/ --labels folder --size 224
       imgparquet build more/ train/ --labels more.csv --size 224 --append
       imgparquet build instances_val2017.json val/ --images val2017/ --store original
+      imgparquet build 'shards/{000..127}.tar' train/ --size 256 --store jpeg
+      imgparquet build captions.tsv train/ --size 256 --store jpeg --resume
       imgparquet build t10k-images-idx3-ubyte.gz test/ --labels t10k-labels-idx1-ubyte.gz
     """
     started = time.monotonic()

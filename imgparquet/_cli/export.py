@@ -16,9 +16,11 @@ from imgparquet._text import counted
     "--format",
     "layout",
     required=True,
-    type=click.Choice(["huggingface", "spark-image", "folder", "coco", "yolo"], case_sensitive=False),
+    type=click.Choice(
+        ["huggingface", "spark-image", "folder", "coco", "yolo", "webdataset"], case_sensitive=False
+    ),
     help="Parquet for Hugging Face datasets, Parquet with Spark's image schema, files in class folders, "
-    "or a detection set.",
+    "a detection set, or tar shards.",
 )
 @click.option("--image-column", metavar="NAME", help="The column of images, where that is not evident.")
 @click.option("--label-column", metavar="NAME", help="The column of labels, where that is not evident.")

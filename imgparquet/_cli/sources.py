@@ -23,6 +23,8 @@ _FOLDER_FLAGS = frozenset(
     {"labels", "classes", "key_column", "label_column", "label_separator", "splits", "sidecars", "root"}
     | {"masks", "mask_fill", "mask_suffix", "mask_colors"}
 )
+_URL_FLAGS = frozenset({"url_column", "timeout", "connections", "allow_private"})
+_TEXT_TABLE = re.compile(r"\.(csv|tsv|txt|jsonl|ndjson|xlsx)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
 
 
 class SourceKind(NamedTuple):
@@ -44,11 +46,33 @@ def source_for(src: str, flags: Flags, storage_options: "StorageOptions") -> "So
 def _recognise(src: str, flags: Flags, storage_options: "StorageOptions") -> str:
     from imgparquet._fs.urls import open_folder
     from imgparquet._sources.file_kind import file_kind
+    from imgparquet._sources.shards.recognition import are_shards
 
     place = open_folder(src, storage_options)
+    if flags.keys() & _URL_FLAGS:
+        return "urls"
+    if flags.keys().isdisjoint(_FOLDER_FLAGS - {"classes"}) and are_shards(src, storage_options):
+        return "webdataset"
     if _is_dataset(place):
+        return _dataset_kind(place, flags)
+    if kind := file_kind(src, storage_options):
+        return kind
+    is_table = _TEXT_TABLE.search(src) or src.lower().endswith("*.parquet")
+    if is_table and not ((entry := place.stat()) and entry.is_folder):
+        return "urls"
+    return _detection_kind(place, flags) or "images"
+
+
+def _dataset_kind(place: "Folder", flags: Flags) -> str:
+    """Parquet that lists URLs can also be copied, so it takes a flag about images to start downloads."""
+    from imgparquet._sources.urls.url_table import lists_urls
+
+    if not lists_urls(place):
         return "dataset"
-    return file_kind(src, storage_options) or _detection_kind(place, flags) or "images"
+    if flags.keys() & _DECODING_FLAGS:
+        return "urls"
+    say("Warning: the table is copied as it is. To download its URLs, pass --format urls.", err=True)
+    return "dataset"
 
 
 def _detection_kind(place: "Folder", flags: Flags) -> str | None:
@@ -125,6 +149,8 @@ KINDS = {
     "coco": SourceKind("a COCO set", _DECODING_FLAGS | {"images", "masks"}, _coco),
     "yolo": SourceKind("a YOLO set", _DECODING_FLAGS | {"split", "classes"}, _plain("from_yolo")),
     "voc": SourceKind("a VOC set", _DECODING_FLAGS | {"split", "classes"}, _plain("from_voc")),
+    "webdataset": SourceKind("a set of shards", _DECODING_FLAGS | {"classes"}, _plain("from_webdataset")),
+    "urls": SourceKind("a table of URLs", _DECODING_FLAGS | _URL_FLAGS, _plain("from_urls")),
     "dataset": SourceKind("a dataset", frozenset({"keep_encoded"}), _dataset),
     "idx": SourceKind("an IDX file", frozenset({"labels"}), _plain("from_idx")),
     "libsvm": SourceKind("a LIBSVM file", frozenset({"num_features", "zero_based"}), _plain("from_libsvm")),

@@ -4,6 +4,7 @@ from imgparquet._export.detection_sets import write_coco, write_yolo
 from imgparquet._export.export_job import ExportJob, Roles
 from imgparquet._export.image_files import write_image_files
 from imgparquet._export.parquet_files import write_hugging_face, write_spark_images
+from imgparquet._export.shards import write_shards
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.names import is_housekeeping
 from imgparquet._read.dataset import Dataset
@@ -15,6 +16,7 @@ _WRITERS = {
     "folder": write_image_files,
     "coco": write_coco,
     "yolo": write_yolo,
+    "webdataset": write_shards,
 }
 
 

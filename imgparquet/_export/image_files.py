@@ -77,7 +77,7 @@ class FileNames:
         if fitting and suffix.lower() not in fitting:
             suffix = fitting[0]
         prefix = f"{self._folder(label)}/" if self._has_folders else ""
-        suffix = suffix or _rare_suffix(data)
+        suffix = suffix or suffix_of(data)
         if self._has_distinct_stems:
             name = self._claim(prefix + _safe(stem), "") + suffix
         else:
@@ -106,11 +106,11 @@ def _safe(name: str) -> str:
     return _WINDOWS_DEVICE.sub("_", _UNSAFE.sub("_", shortened)) or "_"
 
 
-def _rare_suffix(data: bytes) -> str:
+def suffix_of(data: bytes) -> str:
     from imgparquet._images.formats.dispatch import format_of
 
     name = format_of(data) or "bin"
-    return "." + {"JPEG2000": "jp2", "Netpbm": "pnm"}.get(name, name.lower())
+    return "." + {"JPEG": "jpg", "JPEG2000": "jp2", "Netpbm": "pnm"}.get(name, name.lower())
 
 
 def write_new(folder: Folder, file: tuple[str, bytes]) -> None:

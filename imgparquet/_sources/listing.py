@@ -69,6 +69,21 @@ def find_files(places: Folder | Sequence[Folder], *, root: Root | None = None, l
     return found if root is None else _move_root(found, base, root.folder)
 
 
+def files_at(place: Folder) -> list[tuple[Folder, Entry]]:
+    """Return one file as the place itself, or else the files of a folder or a glob, by name. None is opened."""
+    entry = place.stat()
+    if entry and not entry.is_folder:
+        return [(place, entry)]
+    if entry:
+        base, files = place, files_of(place.walk())
+    elif place.protocol in ("http", "https") and "?" in place.url:  # a query, and no pattern
+        raise NotFoundError(f"The source {place.url_of()!r} does not exist. Check the URL.")
+    else:
+        base, found = _find_matches(place)
+        files = found.files
+    return [(base.child(f.name), Entry(f.name, False, f.size, f.stamp / 1e6)) for f in sorted(files)]
+
+
 def only_images(found: Found, except_for: Container[str] = ()) -> Found:
     images = [file for file in found.files if is_image(file.name) and file.name not in except_for]
     if not images:

@@ -9,7 +9,15 @@ from support import ROOT
 NO_SHARED_FOLDER = "needs the outside test files in ../shared/data"
 
 _FIXTURES_BY_MARKER = {
-    "service": {"minio", "hdfs", "petastorm_python", "datasets_python", "vision_python", "chromium"},
+    "service": {
+        "minio",
+        "hdfs",
+        "petastorm_python",
+        "datasets_python",
+        "img2dataset_python",
+        "vision_python",
+        "chromium",
+    },
     "framework": {"torch", "tf", "device", "vision_python"},
     "shared": {"shared_data"},
 }

@@ -32,6 +32,9 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     SPARK_LOCAL_IP=LOOPBACK,
     SPARK_LOCAL_HOSTNAME="localhost",
+    NO_ALBUMENTATIONS_UPDATE="1",
+    WANDB_MODE="disabled",
+    WANDB_ERROR_REPORTING="false",
     HF_HUB_OFFLINE="1",
     HF_DATASETS_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",
@@ -256,6 +259,11 @@ def datasets_python(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("huggingface")))
         yield python
+
+
+@pytest.fixture(scope="session")
+def img2dataset_python():
+    return require(TOOLS / "img2dataset/bin/python")
 
 
 @pytest.fixture(scope="session")

@@ -69,6 +69,13 @@ def test_the_editing_benchmark_makes_each_edit(tmp_path, shared_data):
 
 
 @pytest.mark.slow
+def test_the_sources_benchmark_builds_shards_and_urls(tmp_path, shared_data):
+    report = run_benchmark("sources.py", tmp_path, shared_data, "--threads")
+    assert "120 digits" in report
+    assert "10 URLs" in report
+
+
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_every_feed(tmp_path, shared_data, vision_python):
     small = ["--device=cpu", "--batch-size=2", "--steps=1", "--models=resnet18"]
     assert "gpu_decode" in run_benchmark("gpu.py", tmp_path, shared_data, *small, python=vision_python)

@@ -123,6 +123,7 @@ def test_arrays_of_any_shapes_become_their_lists(values):
 @pytest.mark.slow
 def test_a_program_ends_after_a_query_that_stops_early(tmp_path):
     write(ip.from_arrays(x=np.arange(2_000_000)), tmp_path / "ds")
-    code = "import duckdb, imgparquet as ip; ds = ip.open_dataset('ds'); print(duckdb.sql('FROM ds LIMIT 1').fetchall())"
+    code = "import duckdb, imgparquet as ip; ds = ip.open_dataset('ds')\n"
+    code += "print(duckdb.sql('FROM ds LIMIT 1').fetchall())"
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, timeout=60)
     assert (result.returncode, result.stdout.strip(), result.stderr) == (0, b"[(0,)]", b"")

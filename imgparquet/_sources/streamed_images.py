@@ -1,0 +1,77 @@
+"""The way into the decode stage for images that no inventory lists, since only their task finds them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_64_intdigest
+
+from imgparquet._build.chunk import CHUNK_BYTES, Chunk
+from imgparquet._digests.fingerprint import digest
+from imgparquet._sources.fetching import Fetched, File, FileFetcher, file_columns, number_column, to_bytes
+from imgparquet._sources.image_chunks import ImageChunks, ImageSettings
+from imgparquet._tables.table import Table
+
+T = TypeVar("T")
+
+# An image's name, its file or why it has none, and its values of the other columns.
+StreamedImage = tuple[str, Fetched, Sequence[Any]]
+
+_FILES_AT_ONCE = 1024
+
+
+def decode_stream(
+    settings: ImageSettings, images: Iterable[StreamedImage], columns: Sequence[str]
+) -> Iterator[Chunk]:
+    held: list[StreamedImage] = []
+    files, size = [], 0
+    for image in images:
+        name, data, _ = image
+        length = len(data) if isinstance(data, bytes) else 0
+        held.append(image)
+        files.append(File(name, length))
+        size += length
+        if size >= CHUNK_BYTES or len(held) == _FILES_AT_ONCE:
+            yield from _decode(settings, held, files, columns)
+            held, files, size = [], [], 0
+    if held:
+        yield from _decode(settings, held, files, columns)
+
+
+def shuffled(items: Iterable[T], name_of: Callable[[T], str], seed: int | None) -> list[T]:
+    """Order by a hash of the seed and each name, as an inventory does. With no seed, keep the order."""
+    if seed is None:
+        return list(items)
+    salt = b"%d/" % seed
+    return sorted(items, key=lambda item: xxh3_64_intdigest(salt + to_bytes(name_of(item))))
+
+
+def own_columns(settings: ImageSettings) -> list[str]:
+    """Return the columns that the decode stage makes."""
+    return ["image", "path", *["original_size", "affine"] * settings.geometry]
+
+
+def settings_digest(settings: ImageSettings) -> str:
+    return digest(settings.decoding, settings.codec, settings.geometry, settings.seed)
+
+
+@dataclass(frozen=True)
+class _Arrived(FileFetcher):
+    contents: Sequence[Fetched]
+
+    def fetch(self, files: Sequence[File]) -> Iterator[Fetched]:
+        return iter(self.contents)
+
+
+def _decode(
+    settings: ImageSettings, images: list[StreamedImage], files: list[File], columns: Sequence[str]
+) -> Iterator[Chunk]:
+    _, contents, rows = zip(*images, strict=True)
+    fetcher = _Arrived(None, contents)  # type: ignore[arg-type]  # they are in no folder
+    part = file_columns("image", files, fetcher.fields) | {"row": number_column(np.arange(len(files)))}
+    others = Table("", dict(zip(columns, zip(*rows, strict=True), strict=True)))
+    return ImageChunks(settings, {"image": fetcher}, others)(
+        pa.Table.from_arrays(list(part.values()), names=list(part))
+    )
