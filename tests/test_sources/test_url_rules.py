@@ -45,6 +45,8 @@ def test_wrapping_an_address_changes_nothing(address):
         ("https://h/?u=https://i/a?sig=s", "https://h/?u=https://i/a"),
         ("https://h/a?id=5&se=2&design=x&key=k&&token#top",) * 2,
         ("https://h/a?",) * 2,
+        ("https://h:8080/a@2x.jpg",) * 2,
+        ("https://me:pa/ss@h/a", "https://h/a"),
     ],
 )
 def test_secrets_go_and_what_names_the_image_stays(given, stored):

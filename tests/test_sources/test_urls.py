@@ -239,7 +239,7 @@ def test_a_main_host_that_stops_answering_is_an_outage(web):
 
 
 def test_parquet_is_read_by_the_tasks_a_few_rows_each(web, monkeypatch):
-    table = pa.table({"url": web.images(25), "n": range(25), "size": [{"w": n} for n in range(25)]})
+    table = pa.table({"url": web.images(25), "n": range(25), "size": [[{"w": n}] * n for n in range(25)]})
     Path("meta").mkdir()
     for name, rows in {"a": table[:11], "b": table[:0], "c": table[11:]}.items():
         pq.write_table(rows, f"meta/{name}.parquet", row_group_size=4)
@@ -250,7 +250,7 @@ def test_parquet_is_read_by_the_tasks_a_few_rows_each(web, monkeypatch):
     assert reads == []
     assert bag.count().compute(scheduler="sync") == 25
     ds = write(source("meta"), "out", num_files=4)
-    assert [(row["n"], json.loads(row["size"])["w"], row["image"][0, 0, 0]) for row in ds] == [
+    assert [(row["n"], len(json.loads(row["size"])), row["image"][0, 0, 0]) for row in ds] == [
         (n, n, n) for n in range(25)
     ]
 

@@ -27,6 +27,8 @@ _PART_OF_SIGNATURE = re.compile(
 )
 _URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+.-]{0,15}:(?://|\\/\\/)[^\s\"<>]+", re.IGNORECASE)
 _USER = re.compile(r"^([^/?#]*//|[^/?#]*\\/\\/|)[^/?#]*@")
+# A password that holds an unescaped "/" or "#" makes a URL invalid, and its rejection is stored too.
+_RAW_PASSWORD = re.compile(r"^([^/?#]*//)[^/:@\[?#]+:(?![0-9]*(?:[/?#]|$))[^@]*@")
 _SEPARATOR = re.compile(r"(&amp;|\\u0026|[&;?])")  # also as HTML and JSON spell it
 _MAX_NESTING = 4
 
@@ -48,7 +50,7 @@ def is_public(address: str) -> bool:
 
 def storable_url(url: str, depth: int = 0) -> str:
     """Drop a URL's user, password, signature and tokens, and change nothing else."""
-    url, _, fragment = parts = _USER.sub(r"\1", url).partition("#")
+    url, _, fragment = parts = _RAW_PASSWORD.sub(r"\1", _USER.sub(r"\1", url)).partition("#")
     start, mark, query = url.partition("?")
     kept = [_without_secret_parameters(text, depth) for text in (query, fragment)]
     if kept == [query, fragment]:

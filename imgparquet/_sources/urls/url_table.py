@@ -1,5 +1,6 @@
 """A table of URLs, cut into pieces. Parquet stays in storage until a task reads its own rows."""
 
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -110,7 +111,12 @@ class _ParquetRows(TablePiece):
                     kept.append(batch[max(0, self.rows.start - position) : self.rows.stop - position])
                 if (position := position + len(batch)) >= self.rows.stop:
                     break
-            return _typed(read_table(pa.Table.from_batches(kept), Clues(None)))
+        table = pa.Table.from_batches(kept)
+        columns = _typed(read_table(table, Clues(None)))
+        for cells, kind in zip(columns.values(), table.schema.types, strict=True):
+            if pa.types.is_struct(getattr(kind, "value_type", kind)):  # JSON text, so an empty list is too
+                cells[:] = [json.dumps(cell) if isinstance(cell, list) else cell for cell in cells]
+        return columns
 
 
 @dataclass(frozen=True)
