@@ -3,13 +3,13 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from imgparquet._fs.folder import Entry, Folder, StorageOptions
+from imgparquet._fs.globs import files_in, has_wildcard, matches_of
 from imgparquet._fs.names import has_image_extension, is_archive, is_image
 from imgparquet._fs.urls import open_folder
 from imgparquet._images.options import IMAGE_EXTENSIONS
@@ -19,7 +19,6 @@ from imgparquet.errors import NotFoundError, OptionError, SourceError
 
 # An uncompressed 16-bit RGBA image at the default pixel limit still fits.
 _MAX_FILE_BYTES = 2**32
-_WILDCARD = re.compile(r"[*?[]")
 
 
 class Root(NamedTuple):
@@ -146,24 +145,17 @@ def _find_listed(places: Sequence[Folder], levels: int) -> tuple[Folder, Found]:
         entry = base.stat(name)
         if entry is None:
             raise NotFoundError(f"The listed file {base.url_of(name)!r} does not exist. Check the list.")
-        return list(_expand(base, entry))
+        return list(files_in(base, entry))
 
     entries = {entry.name: entry for entries in base.each(look_at, urls) for entry in entries}
     return base, Found(FileFetcher(base), files_of(entries.values()), ignored=len(places) - len(urls))
 
 
 def _find_matches(pattern: Folder) -> tuple[Folder, Found]:
-    parts = pattern.url.split("/")
-    first = next((index for index, part in enumerate(parts) if _WILDCARD.search(part)), None)
-    if first is None:
+    if not has_wildcard(pattern):
         raise NotFoundError(f"The source {pattern.url_of()!r} does not exist. Check the path.")
     _refuse_inner_path(pattern)
-    base = open_folder("/".join(parts[:first]) + "/", pattern.options)
-    # A folder that really has brackets in its name is that folder.
-    while first < len(parts) - 1 and "*" not in parts[first] and base.stat(parts[first]):
-        base = base.child(parts[first])
-        first += 1
-    entries = list(_matches(base, parts[first:]))
+    base, entries = matches_of(pattern)
     if not entries:
         raise NotFoundError(f"No file is at, or matches, {pattern.url_of()!r}. Check the path.")
     return base, Found(FileFetcher(base), files_of(entries))
@@ -186,39 +178,6 @@ def _refuse_inner_path(place: Folder) -> None:
             f"A glob or a list cannot reach into a chained URL such as {place.url_of()!r}. "
             "Give the archive itself as the source, with root= for a folder inside it."
         )
-
-
-def _matches(base: Folder, parts: list[str]) -> Iterator[Entry]:
-    """Go down one level per part, so that only `**` lists a whole tree. A matching folder is taken whole."""
-    level = [Entry("", True, 0, 0)]
-    for depth, part in enumerate(parts):
-        folders = [entry for entry in level if entry.is_folder]
-        if part == "**":
-            from fsspec.utils import glob_translate
-
-            rest = re.compile(glob_translate("/".join(parts[depth:])))
-            for folder in folders:
-                yield from (_under(folder, e) for e in base.walk(folder.name) if rest.match(e.name))
-            return
-        if "**" in part:
-            raise OptionError(f"In a glob, ** must stand alone, as in 'photos/**/*.jpg'; found {part!r}.")
-        listed = zip(folders, base.each(lambda folder: base.entries(folder.name), folders), strict=True)
-        level = [
-            _under(folder, entry)
-            for folder, entries in listed
-            for entry in entries
-            if entry.name == part or fnmatchcase(entry.name, part)
-        ]
-    for entry in level:
-        yield from _expand(base, entry)
-
-
-def _expand(base: Folder, entry: Entry) -> Iterable[Entry]:
-    return (_under(entry, inner) for inner in base.walk(entry.name)) if entry.is_folder else (entry,)
-
-
-def _under(folder: Entry, entry: Entry) -> Entry:
-    return entry._replace(name=f"{folder.name}/{entry.name}") if folder.name else entry
 
 
 def _move_root(found: Found, base: Folder, root: Folder) -> Found:
