@@ -24,7 +24,7 @@ except ModuleNotFoundError as error:
 __all__ = ["loader"]
 
 _INSTEAD_OF = {
-    "sampler": "Use shuffle, rank and world_size, or read ds.subset(indices).",
+    "sampler": "Use shuffle, balance, rank and world_size, or read ds.subset(indices).",
     "batch_sampler": "Use batch_size, or give the Dataset itself to a plain DataLoader.",
     "collate_fn": "Batches come stacked; use transform to change rows.",
     "in_order": "Batches always come in order, which a resume depends on.",

@@ -41,7 +41,7 @@ _view_options = _together(
         "--where",
         multiple=True,
         metavar="FILTER",
-        help='Keep these rows only, as in label=cat,dog or "score>=0.5". May be repeated.',
+        help='Keep these rows only, as in label=cat,dog, "score>=0.5" or "labels contains cat". May be repeated.',
     ),
     click.option("--seed", type=click.IntRange(min=0), default=0, help="Picks the sampled rows."),
     console.snapshot,

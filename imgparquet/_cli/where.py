@@ -1,21 +1,21 @@
-"""Filters as people type them on a command line: `label=cat,dog` or `score >= 0.5`."""
+"""Filters as people type them on a command line: `label=cat,dog`, `score >= 0.5` or `labels contains cat`."""
 
 import re
 import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
-from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
 
+from imgparquet._read.filters import no_such_class
 from imgparquet._schema.dtypes import dtype_name, kind_of
 from imgparquet._schema.roles import class_names
 from imgparquet._schema.unischema import Unischema, UnischemaField
 from imgparquet._text import some_of
 from imgparquet.errors import ColumnError, OptionError
 
-_CONDITION = re.compile(r"(.+?)(==|!=|<=|>=|=|<|>|\snot\s+in\s|\sin\s)(.*)", re.DOTALL)
+_CONDITION = re.compile(r"(.+?)(==|!=|<=|>=|=|<|>|\snot\s+in\s|\sin\s|\scontains\s)(.*)", re.DOTALL)
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "b": lambda text: _BOOLEANS[text.lower()],
@@ -31,12 +31,16 @@ def parse_condition(schema: Unischema, text: str) -> tuple[str, str, Any]:
     match = _CONDITION.fullmatch(text.strip())
     if match is None:
         raise OptionError(
-            f"{text!r} is not a filter. Write COLUMN=VALUE, as in label=cat, or use != < <= > >=."
+            f"{text!r} is not a filter. Write COLUMN=VALUE, as in label=cat, or use != < <= > >= or contains."
         )
     name, operator, wanted = match[1].strip(), " ".join(match[2].split()), match[3].strip()
     field = schema.fields.get(name) or next((f for f in schema.fields.values() if _same(f.name, name)), None)
     if field is None:
         raise ColumnError(f"The filter {text!r} names no column. There are {some_of(schema.fields, 20)}.")
+    if operator == "contains" or (operator in ("=", "==") and len(field.shape) == 1):
+        labels = _values(field, wanted)
+        # Classes that share a name are all found by that name.
+        return field.name, "contains", (field.classes or [])[labels[0]] if labels[1:] else labels[0]
     if operator[0] in "<>":
         return field.name, operator, _values(field, wanted)[0]
     if operator.endswith("in"):
@@ -58,9 +62,7 @@ def _values(field: UnischemaField, text: str) -> list[Any]:
         return [_PARSERS[kind](text)]
     except (ValueError, KeyError, ArithmeticError):
         if field.classes:
-            near = get_close_matches(text, field.classes)
-            hint = f"Did you mean {some_of(near)}?" if near else f"It has {some_of(field.classes, 10)}."
-            raise OptionError(f"{field.name!r} has no class {text!r}. {hint}") from None
+            raise no_such_class(field, text) from None
         raise OptionError(
             f"{field.name!r} holds {dtype_name(field.numpy_dtype)}, and {text!r} is not one."
         ) from None

@@ -30,7 +30,7 @@ def find_gaps(survey: Survey, name: str, paths: Sequence[str]) -> Problems:
         return _against_snapshot(folder, set(paths))
     listed = _listed_by_petastorm(folder) | _listed_by_summary(folder)
     missing = [(path, "is missing") for path in sorted(listed - set(paths))]
-    return missing + _against_numbers(paths)
+    return missing + missing_shards(paths)
 
 
 def _against_snapshot(folder: Folder, paths: set[str]) -> Problems:
@@ -68,7 +68,7 @@ def _footer(folder: Folder, name: str) -> Any:
     return None
 
 
-def _against_numbers(paths: Sequence[str]) -> Problems:
+def missing_shards(paths: Sequence[str]) -> Problems:
     numbers: dict[tuple[str, int], set[str]] = defaultdict(set)
     for match in filter(None, map(_NUMBERED_SHARD.fullmatch, paths)):
         numbers[match["stem"], int(match["count"])].add(match["number"])

@@ -32,10 +32,14 @@ def list_files(folder: Folder, name: str = "") -> list[Entry]:
         return [top]
     found = sorted(folder.walk(name))
     _check_is_one_dataset(url, [entry.name for entry in found])
-    files = [entry for entry in found if _is_visible(entry.name) and _may_be_parquet(entry.name)]
+    files = [entry for entry in found if is_data_file(entry.name)]
     if empty := [entry.name for entry in files if not entry.size and has_parquet_suffix(entry.name)]:
         warn(f"Empty files in {url!r} are skipped: {some_of(empty)}.")
     return [entry._replace(name=f"{name}/{entry.name}".lstrip("/")) for entry in files if entry.size]
+
+
+def is_data_file(path: str) -> bool:
+    return _is_visible(path) and _may_be_parquet(path)
 
 
 def has_parquet_suffix(name: str) -> bool:
@@ -111,9 +115,13 @@ def _check_is_one_dataset(url: str, paths: list[str]) -> None:
             f"{url!r} is a Delta table, whose log is not read: rows that it has replaced or deleted may "
             'appear. Write it out with df.write.format("parquet") first.'
         )
+    warn_of_mixed_splits(url, paths)
+
+
+def warn_of_mixed_splits(url: str, paths: list[str]) -> None:
     splits = sorted({match[1] for match in map(_HUGGING_FACE_SHARD.search, paths) if match})
     if len(splits) > 1:
         warn(
             f"{url!r} holds the splits {some_of(splits)}, which are read as one dataset. "
-            "To keep them apart, open one file, or put each split in a folder of its own."
+            f"To keep them apart, open each by a glob of its files, such as '{splits[-1]}-*'."
         )

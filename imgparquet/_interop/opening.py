@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -48,7 +49,7 @@ _PARTITIONS_AND_FILE = re.compile(r"(?:^|(?<=/))(?:[^/=]+=[^/]*/)*[^/]*$")
 def foreign_snapshot(folder: Folder, names: Sequence[str] = ("",)) -> ForeignSnapshot:
     """Describe a Petastorm dataset, a Parquet folder or one file. `names` picks parts of a folder."""
     url = folder.url_of()
-    picked = {name: list_files(folder, name) for name in names}
+    picked = dict(zip(names, folder.each(partial(list_files, folder), names), strict=True))
     entries = [entry for name in names for entry in picked[name]]
     survey = Survey(folder, entries)
     if not survey.columns:

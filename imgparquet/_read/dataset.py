@@ -15,6 +15,7 @@ from imgparquet._format.numbering import newest_number
 from imgparquet._format.records import rejections_of
 from imgparquet._format.snapshot import Snapshot
 from imgparquet._fs.folder import Folder, StorageOptions, Url
+from imgparquet._fs.globs import has_wildcard
 from imgparquet._fs.names import METADATA
 from imgparquet._fs.urls import open_folder
 from imgparquet._read.io.columns import rows_of
@@ -131,7 +132,8 @@ class Dataset:
         """Return a view of the rows that match, reading the filter's columns now.
 
         All tuples of a list must hold, as in `[("label", "in", [0, 1]), ("width", ">", 100)]`.
-        Of a list of such lists, one must hold.
+        Of a list of such lists, one must hold. `("labels", "contains", "cat")` looks into a column of lists.
+        In a column with classes, text is a class name.
         """
         from imgparquet._read.filters import filtered
 
@@ -146,15 +148,25 @@ class Dataset:
         return Dataset(replace(self._view, rows=rows))
 
     def split(
-        self, fractions: Mapping[str, float], *, by: str | None = None, seed: int = 0
+        self,
+        fractions: Mapping[str, float],
+        *,
+        by: str | None = None,
+        seed: int = 0,
+        stratify: str | None = None,
     ) -> dict[str, "Dataset"]:
         """Divide the rows by a hash of their ids, or of the column `by`.
 
         Sizes are approximate. Rows with one value of `by` stay together, and no append or edit moves a row.
+        With `stratify`, each value of that column is instead divided as closely as its rows allow, and an append
+        or an edit may move rows.
         """
         from imgparquet._read.splits import split_view
 
-        return {name: Dataset(view) for name, view in split_view(self._view, fractions, by, seed).items()}
+        return {
+            name: Dataset(view)
+            for name, view in split_view(self._view, fractions, by, seed, stratify).items()
+        }
 
     def to_arrow(self) -> "pa.RecordBatchReader":
         """Return a stream of the rows as Arrow batches, with arrays as nested lists. It can be read once.
@@ -176,6 +188,9 @@ class Dataset:
         shuffle: bool = False,
         seed: int = 0,
         epochs: int | None = 1,
+        balance: str | None = None,
+        shares: Mapping[Any, float] | None = None,
+        epoch_rows: int | None = None,
         rank: int = 0,
         world_size: int = 1,
         uneven_ranks: str | None = None,
@@ -191,11 +206,14 @@ class Dataset:
 
         Args:
             epochs: The total, counting those that a state has behind it. None never ends.
+            balance: A column, each of whose values gets its share of every epoch. It needs `shuffle=True`.
+            shares: Weights by value or class name, such as `{"web": 0.7, "own": 0.3}`. By default they are equal.
+            epoch_rows: The rows of a balanced epoch, on all ranks together. By default, `len(self)`.
             uneven_ranks: What becomes of rows that do not divide among ranks: "drop" (the default when
                 shuffling), "pad" with repeats, or "exact" (each row once; one epoch only).
             crop: A `RandomResizedCrop`, `RandomCrop` or `CenterCrop`. Masks and boxes follow the image.
             transform: `transform(row, rng)` returns a row, after the crop. `rng` depends on seed, epoch and
-                row alone, and on which repeat it is of a row that `subset` repeats.
+                row alone, and on which repeat it is of a row that `subset` or `balance` repeats.
             state: A `state_dict()` to continue from, at any world size or batch size.
             window_mb: How much stored data is shuffled together. Up to two windows are held at once.
             threads: How many decode and transform; by default one per core. With 0, the caller's does.
@@ -207,6 +225,9 @@ class Dataset:
             shuffle=shuffle,
             seed=seed,
             epochs=epochs,
+            balance=balance,
+            shares=shares,
+            epoch_rows=epoch_rows,
             uneven_ranks=uneven_ranks,
             drop_last=drop_last,
             crop=crop,
@@ -220,7 +241,7 @@ class Dataset:
 
 
 def open_dataset(
-    url: Url,
+    url: Url | Sequence[Url],
     *,
     snapshot: int | str | None = None,
     cache_dir: Url | None = None,
@@ -229,18 +250,30 @@ def open_dataset(
 ) -> Dataset:
     """Open the latest snapshot, or the one with this number or tag. Petastorm and plain Parquet folders open too.
 
+    So does a glob or a list of another tool's Parquet files, such as "data/train-*".
     With `cache_dir`, what is fetched from remote storage is kept in that local folder, up to `cache_mb`.
     """
-    folder, limit = open_folder(url, storage_options), megabytes("cache_mb", cache_mb)
+    places, limit = _places(url, storage_options), megabytes("cache_mb", cache_mb)
     number = snapshot if isinstance(snapshot, str | None) else whole_number("snapshot", snapshot, 0)
     cache = None
     if cache_dir is not None:
         from imgparquet._read.io.cache import open_cache
 
         cache = open_cache(cache_dir, limit)
-    found = _find_snapshot(folder, number)
+    found: Snapshot
+    folder, pattern = places[0], None
+    if len(places) == 1 and has_wildcard(folder) and folder.stat() is None:
+        pattern = folder.url_of()
+    if pattern or len(places) > 1:
+        if number:
+            raise OptionError(f"A glob or a list of files has no snapshots. Leave snapshot={number!r} out.")
+        from imgparquet._interop.picking import picked_snapshot
+
+        folder, found = picked_snapshot(places)
+    else:
+        found = _find_snapshot(folder, number)
     check_longest_file(folder, found)
-    return Dataset(View.whole(RowGroups(folder, found, cache)))
+    return Dataset(replace(View.whole(RowGroups(folder, found, cache)), pattern=pattern))
 
 
 def dataset_of(folder: Folder, snapshot: Snapshot) -> Dataset:
@@ -270,6 +303,15 @@ def checked_dataset(value: Any, taker: str) -> Dataset:
             f"{taker} takes a Dataset, not {type(value).__name__}. Get one with open_dataset(url)."
         )
     return value
+
+
+def _places(url: Any, storage_options: StorageOptions) -> list[Folder]:
+    if isinstance(url, str | bytes | os.PathLike | Mapping | Dataset) or not isinstance(url, Iterable):
+        return [open_folder(url, storage_options)]  # type: ignore[arg-type]
+    if not (places := [open_folder(one, storage_options) for one in url]):
+        raise OptionError("The list of files is empty. Give at least one.")
+    # A set, or what `Path.glob` yields, comes in an order that differs from one process or machine to the next.
+    return places if isinstance(url, Sequence) else sorted(places, key=lambda place: place.url)
 
 
 def _find_snapshot(folder: Folder, number: int | str | None) -> Snapshot:

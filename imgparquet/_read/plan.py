@@ -23,10 +23,13 @@ from imgparquet.errors import FormatVersionError, OptionError
 
 if TYPE_CHECKING:
     from imgparquet._read.cropping import Cropping
+    from imgparquet._read.order.balanced import Balance
 
 DEFAULT_WINDOW_MB = 512
 _UNSHUFFLED_WINDOW_BYTES = 2**27  # nothing is mixed, so it only has to keep requests in flight
-_STATE_VERSION = 1
+_MAX_EPOCH_ROWS = 2**40
+# The first release ignores keys that it does not know, so it must refuse a balanced state by its version.
+_PLAIN_STATE, _BALANCED_STATE = 1, 2
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Plan:
     threads: int
     verify: bool
     keeps_mappings: bool
+    balance: "Balance | None"
 
     @property
     def fields(self) -> list[UnischemaField]:
@@ -52,7 +56,11 @@ class Plan:
 
     @property
     def order(self) -> Order:
-        return TapeOrder(self.view.rows, self.shuffle, self.schedule)
+        if self.balance is None:
+            return TapeOrder(self.view.rows, self.shuffle, self.schedule)
+        from imgparquet._read.order.balanced import BalancedOrder
+
+        return BalancedOrder(self.view.rows, self.balance, self.shuffle, self.schedule)
 
     def for_rank(self, rank: Any = 0, world_size: Any = 1) -> "Plan":
         rank, world_size = whole_number("rank", rank, 0), whole_number("world_size", world_size, 1)
@@ -93,7 +101,7 @@ class Plan:
     def state_after(self, steps: int) -> dict[str, Any]:
         progress = self.schedule.after(steps)
         return {
-            "version": _STATE_VERSION,
+            "version": _BALANCED_STATE if self.balance else _PLAIN_STATE,
             "snapshot": _snapshot_number(self.view),
             "snapshot_id": self.view.source.identity,
             "view": self.view.digest,
@@ -102,6 +110,7 @@ class Plan:
             "window": self.shuffle.window,
             "epoch": progress.epoch,
             "consumed": [list(stage) for stage in progress.history],
+            **({"balance": self.balance.digest, "epoch_rows": self.schedule.rows} if self.balance else {}),
         }
 
 
@@ -112,6 +121,9 @@ def make_plan(
     shuffle: Any,
     seed: Any,
     epochs: Any,
+    balance: Any,
+    shares: Any,
+    epoch_rows: Any,
     uneven_ranks: Any,
     drop_last: Any,
     crop: Any,
@@ -126,8 +138,9 @@ def make_plan(
     if transform is not None:
         function("transform", transform, "a function of (row, rng)")
     shuffle, start = _start(view, flag("shuffle", shuffle), whole_number("seed", seed), window_mb, state)
+    balance, epoch_rows = _balancing(view, shuffle, balance, shares, epoch_rows, state)
     schedule = Schedule(
-        rows=len(view.rows),
+        rows=epoch_rows,
         start=start,
         epochs=None if epochs is None else whole_number("epochs", epochs, 0),
         step_rows=batch_size or 1,
@@ -145,7 +158,17 @@ def make_plan(
     keeps_mappings = view.source.is_worth_mapping and window_mb >= DEFAULT_WINDOW_MB and not verify
     take = cropping.take if cropping else None
     return Plan(
-        view, shuffle, schedule, batch_size, cropping, take, transform, threads, verify, keeps_mappings
+        view,
+        shuffle,
+        schedule,
+        batch_size,
+        cropping,
+        take,
+        transform,
+        threads,
+        verify,
+        keeps_mappings,
+        balance,
     )
 
 
@@ -171,11 +194,47 @@ def _start(view: View, enabled: bool, seed: int, window_mb: Any, state: Any) -> 
     return saved, progress
 
 
+def _balancing(
+    view: View, shuffle: Shuffle, column: Any, shares: Any, epoch_rows: Any, state: Any
+) -> tuple["Balance | None", int]:
+    """Also return the rows of an epoch. The state has been parsed."""
+    if state is not None and (state["version"] == _BALANCED_STATE) != (column is not None):
+        raise OptionError(
+            f"The state was saved {'with' if column is None else 'without'} balance, so its order would not "
+            "continue. Give the balance and shares that it was saved with, or start without a state."
+        )
+    if column is None:
+        if shares is not None or epoch_rows is not None:
+            name = "epoch_rows" if shares is None else "shares"
+            raise OptionError(f"{name} goes with balance, which names a column, as in balance='label'.")
+        return None, len(view.rows)
+    if not shuffle.enabled:
+        raise OptionError("balance draws rows at random, so it needs shuffle=True.")
+    if epoch_rows is None:
+        epoch_rows = len(view.rows) if state is None else state["epoch_rows"]
+    else:
+        epoch_rows = whole_number("epoch_rows", epoch_rows, 1, _MAX_EPOCH_ROWS)
+    if state is not None and state["epoch_rows"] != epoch_rows:
+        raise OptionError(
+            f"The state was saved with epoch_rows={state['epoch_rows']}, so its order would not continue. "
+            "Leave epoch_rows out, or start without a state."
+        )
+    from imgparquet._read.balance import checked_balance
+
+    balance = checked_balance(view, column, shares)
+    if state is not None and state["balance"] != balance.digest:
+        raise OptionError(
+            f"The state was saved with another balance or other shares, or {column!r} has changed since. "
+            "Give those that it was saved with, or start without a state."
+        )
+    return balance, epoch_rows
+
+
 def _parse_state(view: View, state: Any) -> tuple[Shuffle, Progress]:
     try:
         if not isinstance(state, Mapping):
             raise TypeError(f"it is {reprlib.repr(state)}, not a dict")
-        if state["version"] > _STATE_VERSION:
+        if state["version"] > (_BALANCED_STATE if "balance" in state else _PLAIN_STATE):
             raise FormatVersionError(
                 "A newer release saved this reader state. Upgrade with: pip install --upgrade imgparquet"
             )
@@ -183,6 +242,8 @@ def _parse_state(view: View, state: Any) -> tuple[Shuffle, Progress]:
         shuffle = Shuffle(state["shuffle"], state["seed"], state["window"])
         progress = Progress(state["epoch"], tuple((size, rows) for size, rows in state["consumed"]))
         positive = [shuffle.window, *(count for stage in progress.history for count in stage)]
+        if state["version"] == _BALANCED_STATE:
+            positive.append(state["epoch_rows"])
         are_integers = all(type(value) is int for value in (number, shuffle.seed, progress.epoch, *positive))
         if not (are_integers and type(shuffle.enabled) is bool and min(positive) > 0 <= progress.epoch):
             raise ValueError("it holds a value that no reader saves")

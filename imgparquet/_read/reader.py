@@ -13,7 +13,7 @@ import numpy as np
 from imgparquet._read.budgets import Pacing, window_limit, with_scattered_rows_gathered
 from imgparquet._read.io.cells import Allocate, recycled
 from imgparquet._read.io.columns import Batch, Loaded, Places, anywhere, rows_of
-from imgparquet._read.io.loader import KeepingLoader
+from imgparquet._read.io.loader import KeepingLoader, RowLoader
 from imgparquet._read.io.members import Concatenation
 from imgparquet._read.io.spill import HeldRows, SpilledRows, hold
 from imgparquet._read.order import Window
@@ -187,7 +187,10 @@ class _Stream:
         loader = partial(plan.view.loader, plan.view.columns, threads=plan.threads)
         if team:
             loader = partial(loader, fetcher_for=partial(team.fetcher, window_bytes=self._window_limit))
-        self._loader = loader(KeepingLoader) if plan.keeps_mappings else loader(verify=plan.verify)
+        # A balanced window takes a few rows from each of many row groups, and the next comes back to those.
+        is_scattered = plan.balance is not None and not plan.view.source.is_local
+        kind = KeepingLoader if plan.keeps_mappings or (is_scattered and not plan.verify) else RowLoader
+        self._loader = loader(kind, verify=plan.verify, is_frugal=is_scattered)
         self._loading, self._decoding = Pool(min(plan.threads, 1)), Pool(plan.threads)
 
     @property
@@ -220,11 +223,15 @@ class _Stream:
             made = []
             del piece, finished
 
-    def _load(self, window: Window, judges_shuffle: bool) -> _LoadedWindow:
+    def _load(self, window: Window, is_first: bool) -> _LoadedWindow:
         plan, (rows, delivery, repeats), warning = self._plan, window.draw(), None
         if isinstance(plan.view.source, Concatenation):
             rows, delivery = plan.view.source.by_member(rows, delivery)
-        judges_shuffle, labels = judges_shuffle and window.is_partial_shuffle, []
+        if is_first and plan.balance:
+            from imgparquet._read.balance import rereading_warning
+
+            warning = rereading_warning(plan.view, plan.balance, self._loader, rows, plan.shuffle.window)
+        judges_shuffle, labels = is_first and window.is_partial_shuffle, []
         names = [field.name for field in plan.view.fields if field.classes or field.name == "label"]
 
         def noted(run: Loaded) -> Loaded:

@@ -78,6 +78,11 @@ class ViewRows:
         """Return how often the row at each sorted position has come before."""
         return np.broadcast_to(0, positions.shape)
 
+    @property
+    def most_copies(self) -> int:
+        """How often a row is listed at most."""
+        return 1
+
     def rows_in(self, group: int) -> np.ndarray:
         """Return the rows that lie in one row group, ascending."""
         if group in self._bitmaps:
@@ -134,6 +139,10 @@ class ListedRows(ViewRows):
         return super().repeats(positions) if self._repeats is None else self._repeats[positions]
 
     @cached_property
+    def most_copies(self) -> int:
+        return 1 if self._repeats is None else int(self._repeats.max()) + 1
+
+    @cached_property
     def _repeats(self) -> np.ndarray | None:
         if (self._sorted[1:] != self._sorted[:-1]).all():
             return None
@@ -165,6 +174,7 @@ class View:
     columns: tuple[str, ...]
     rows: ViewRows
     splits: int = 0  # how many led here; each hashes differently, or a split of a split would be lopsided
+    pattern: str | None = None  # the glob that picked its files
 
     @classmethod
     def whole(cls, source: RowGroups) -> "View":
@@ -193,7 +203,7 @@ class View:
     def name(self) -> str:
         """Its URL, or what stands for one in messages."""
         if isinstance(self.source, RowGroups):
-            return self.folder.url_of()
+            return self.pattern or self.folder.url_of()
         urls = [member.source.folder.url_of() for member in self.members[:_NAMED_MEMBERS]]
         more = len(self.members) - len(urls)
         return f"concat({', '.join(urls)}{f' and {more:,} more' if more else ''})"
@@ -230,6 +240,14 @@ class View:
         for array in self.rows.contents():
             digest.update(array.data)
         return digest.hexdigest()
+
+    @cached_property
+    def scanned(self) -> dict[str, Any]:
+        """What `balance` has learned of each column, kept for the next reader."""
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"scanned": {}}
 
     def field(self, name: Any) -> UnischemaField:
         if not isinstance(name, str) or name not in self.columns:

@@ -1,9 +1,7 @@
 """From Petastorm's URLs, filters, predicates and shards to a Dataset."""
 
 import os
-import posixpath
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,7 @@ from imgparquet._check import whole_number
 from imgparquet._fs.folder import Folder, StorageOptions
 from imgparquet._fs.urls import open_folder
 from imgparquet._interop.opening import foreign_snapshot
+from imgparquet._interop.picking import common_root, names_in
 from imgparquet._read.dataset import Dataset, open_dataset, view_of
 from imgparquet._read.io.cache import open_cache
 from imgparquet._read.io.row_groups import RowGroups
@@ -57,28 +56,14 @@ def open_urls(
         return open_dataset(
             urls[0], cache_dir=cache_dir, cache_mb=limit / 2**20, storage_options=storage_options
         )
-    root = open_folder(_common_root(folders), storage_options)
-    snapshot = foreign_snapshot(root, [folder.url.removeprefix(root.url).lstrip("/") for folder in folders])
+    root = common_root(folders, "Make a reader for each.")
+    snapshot = foreign_snapshot(root, names_in(root, folders))
     return Dataset(View.whole(RowGroups(root, snapshot, cache_dir and open_cache(cache_dir, limit))))
 
 
 def _is_folder(folder: Folder) -> bool:
     entry = folder.stat()
     return entry is not None and entry.is_folder
-
-
-def _common_root(folders: list[Folder]) -> str:
-    """Return the folder above them all, and above the `key=value` folders at its end, which are columns."""
-    parts = [posixpath.dirname(folder.url).split("/") for folder in folders]
-    common = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, zip(*parts, strict=False))]
-    while common and "=" in common[-1]:
-        common.pop()
-    if len(common) < (1 if folders[0].local_path() else 3):
-        raise OptionError(
-            f"All URLs of a list must be on one host or in one bucket, but {folders[0].url_of()!r} is not "
-            "with all the others. Make a reader for each."
-        )
-    return "/".join(common) or "/"
 
 
 def filtered(ds: Dataset, filters: Any) -> Dataset:

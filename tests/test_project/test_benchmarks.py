@@ -76,6 +76,13 @@ def test_the_sources_benchmark_builds_shards_and_urls(tmp_path, shared_data):
 
 
 @pytest.mark.slow
+def test_the_sampling_benchmark_times_and_plans(tmp_path, shared_data):
+    report = run_benchmark("sampling.py", tmp_path, shared_data, "--only", "speed", "planning")
+    assert report.count("mixed") == 3
+    assert "< 1 GB: met" in report
+
+
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_every_feed(tmp_path, shared_data, vision_python):
     small = ["--device=cpu", "--batch-size=2", "--steps=1", "--models=resnet18"]
     assert "gpu_decode" in run_benchmark("gpu.py", tmp_path, shared_data, *small, python=vision_python)

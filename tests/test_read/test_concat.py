@@ -12,6 +12,8 @@ from support.shortcuts import write
 
 import imgparquet as ip
 from imgparquet import errors
+from imgparquet._export import export_dataset
+from imgparquet._fs.urls import open_folder
 
 Field = ip.UnischemaField
 CODECS = {
@@ -190,7 +192,7 @@ def test_a_dataset_that_is_given_twice_is_augmented_in_two_ways(pair):
     assert len(set(twice)) == 100 and twice[:50] == drawn(pair[0])
 
 
-def test_it_is_described_shown_and_copied(pets, tmp_path):
+def test_it_is_described_and_copied(pets, tmp_path):
     ds = ip.concat(pets)
     assert repr(ds).startswith(f"Dataset concat({pets['web'].url}, ") and "36 rows" in repr(ds)
     assert "concat(" in repr(ds.reader()) and ds._repr_html_().count("<img") == 8
@@ -200,6 +202,20 @@ def test_it_is_described_shown_and_copied(pets, tmp_path):
         copy = write(ip.from_dataset(ds, keep_encoded=True), tmp_path / "copy")
     assert copy.classes == ds.classes
     assert all(np.array_equal(copy[:][name], column) for name, column in ds[:].items())
+
+
+def test_it_is_shown_on_a_sheet_and_exported(pets, tmp_path):
+    ds = ip.concat(pets)
+    assert np.ptp(np.asarray(ds.show(6, crop=ip.RandomCrop(16))))
+    for view, suffixes in ((ds, {".png"}), (ip.concat([pets["web"], pets["old"]]), {".jpg", ".png"})):
+        folder = tmp_path / str(len(view))
+        export_dataset(view, open_folder(folder), "folder", None, None)
+        back = write(
+            ip.from_images(folder, labels="folder", classes=view.classes, shuffle=False), f"{folder}-back"
+        )
+        assert {path.suffix for path in folder.glob("*/*")} == suffixes
+        found, expected = ({(row["label"], row["image"].tobytes()) for row in one} for one in (back, view))
+        assert found == expected
 
 
 def test_rejections_are_those_of_all_members(photos, tmp_path):

@@ -204,3 +204,12 @@ def test_two_workers_of_a_strategy_read_every_row_once(ds):
         for worker in workers:
             worker.kill()
     assert sorted(seen) == list(range(40))
+
+
+def test_a_weighted_mix_has_the_readers_rows_and_length(dataset, ds):
+    mix = ip.concat({"few": ds.subset([0, 1]), "many": ds})
+    options = SHUFFLED | {"balance": "source", "shares": {"few": 3, "many": 1}, "epoch_rows": 64}
+    made = dataset(mix, **options)
+    batches = [*made.as_numpy_iterator(), *made.as_numpy_iterator()]
+    assert len(made) == 4 and sum(list(batch["source"]).count(b"few") for batch in batches) == 96
+    assert [b["id"].tolist() for b in batches] == [b["id"].tolist() for b in mix.reader(epochs=2, **options)]

@@ -142,3 +142,17 @@ def test_boxes_have_torchvisions_distribution(tmp_path, size):
     # Kolmogorov and Smirnov's statistic, which is above 0.05 once in a thousand for equal distributions.
     shares = [(boxes[..., None] <= np.arange(501)).mean(axis=0) for boxes in (ours, theirs)]
     assert np.abs(shares[0] - shares[1]).max() < 0.05
+
+
+def test_a_concatenation_is_decoded_by_each_members_own_codec(folder, tmp_path, device):
+    stores = [
+        {"store": "original"},
+        {"store": "jpeg", "size": 56},
+        {"store": "original", "size": 48},
+        {"size": 44},
+    ]
+    members = [
+        ip.write_dataset(ip.from_images(folder, **options), tmp_path / f"{number}", scheduler="sync")
+        for number, options in enumerate(stores)
+    ]
+    assert_like_the_reader(ip.concat(members), device, crop=ip.CenterCrop(32))

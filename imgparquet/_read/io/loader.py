@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -55,9 +55,10 @@ class RowLoader:
         *,
         threads: int = 0,
         verify: bool = False,
+        is_frugal: bool = False,
         fetcher_for: Callable[[RowGroups], MakeFetcher | None] = lambda source: source.remote,
     ) -> None:
-        self._source, self._verify = source, verify
+        self._source, self._verify, self._is_frugal = source, verify, is_frugal
         self._fields = [source.schema.fields[name] for name in columns]
         self._maps = source.can_map()
         self._remote = RemoteFetcher if source.is_local else fetcher_for(source) or RemoteFetcher
@@ -210,7 +211,7 @@ class RowLoader:
                 cells = located[field.name] = (
                     cells if inside is None else (cells[0][inside], cells[1][inside])
                 )
-            wants += [Want(chunk, cells) for chunk in layout.chunks(number, field.name)]
+            wants += [Want(chunk, cells, self._is_frugal) for chunk in layout.chunks(number, field.name)]
         extents = fetcher.fetch(file, wants)
 
         direct: dict[str, Stored] = {}
@@ -234,9 +235,9 @@ class KeepingLoader(RowLoader):
     """
 
     def __init__(
-        self, source: RowGroups, columns: Sequence[str], *, threads: int = 0, keeps_decompressed: bool = False
+        self, source: RowGroups, columns: Sequence[str], *, keeps_decompressed: bool = False, **options: Any
     ) -> None:
-        super().__init__(source, columns, threads=threads)
+        super().__init__(source, columns, **options)
         self._keeps_decompressed = keeps_decompressed
 
     def _load_chunks(

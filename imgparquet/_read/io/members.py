@@ -21,7 +21,7 @@ from imgparquet._schema.unischema import Unischema, UnischemaField, is_scalar
 from imgparquet.errors import DamagedDatasetError
 
 _CONCURRENT_MEMBERS = 4
-_MEMBER_ID_SHIFT = 48
+MEMBER_ID_SHIFT = 48  # a member's number goes above the bits of its rows' ids
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Concatenation:
         """Return ids for augmentation, which differ between members even where those are one dataset."""
         return np.concatenate(
             [
-                self.members[number].source.row_ids(own) + (number << _MEMBER_ID_SHIFT)
+                self.members[number].source.row_ids(own) + (number << MEMBER_ID_SHIFT)
                 for number, own in self.runs(rows)
             ]
         )

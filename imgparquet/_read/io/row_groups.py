@@ -39,6 +39,8 @@ _LEAST_ROW_BYTES = 128  # a row's share of a window's own indices
 # Fetching this much that nobody wants costs less than another request.
 CELL_GAP = 2**17
 _CHUNK_GAP = 2**10
+_FRUGAL_WASTE = 0.25  # of the bytes that are wanted
+FRUGAL_CELL_BYTES = 2**11  # smaller cells are never worth a request each
 
 
 MakeFetcher = Callable[["RowGroups", Pool], "RemoteFetcher"]
@@ -170,6 +172,7 @@ class Want(NamedTuple):
 
     chunk: Range
     cells: tuple[np.ndarray, np.ndarray] | None = None
+    is_frugal: bool = False  # more requests are better than many unwanted bytes
 
 
 class Extents(NamedTuple):
@@ -266,11 +269,12 @@ class RemoteFetcher:
 
     def _ranges(self, file: DataFile, wants: list[Want]) -> list[Range]:
         ranges = []
-        for chunk, cells in wants:
+        for chunk, cells, is_frugal in wants:
             if cells is None:
                 ranges.append(chunk)
             else:
-                ranges += _coalesced(cells[0] - LENGTH_BYTES, cells[0] + cells[1], CELL_GAP)
+                starts, ends = cells[0] - LENGTH_BYTES, cells[0] + cells[1]
+                ranges += _coalesced(starts, ends, _frugal_gap(starts, ends) if is_frugal else CELL_GAP)
         starts, ends = np.array(ranges).T
         return _coalesced(starts, ends, _CHUNK_GAP)
 
@@ -300,6 +304,16 @@ class _FetchedFile(RangeFile):
 
 def _as_array(data: Any) -> np.ndarray:
     return data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
+
+
+def _frugal_gap(starts: np.ndarray, ends: np.ndarray) -> int:
+    """Return the widest gap between cells to fetch along with them, if the narrower ones are fetched too."""
+    wanted = int((ends - starts).sum())
+    if wanted < FRUGAL_CELL_BYTES * len(starts):
+        return CELL_GAP
+    gaps = np.sort(np.sort(starts)[1:] - np.sort(ends)[:-1])
+    too_wide = gaps[gaps.cumsum() > wanted * _FRUGAL_WASTE]
+    return min(CELL_GAP, int(too_wide[0]) - 1) if len(too_wide) else CELL_GAP
 
 
 def _coalesced(starts: np.ndarray, ends: np.ndarray, gap: int) -> list[Range]:

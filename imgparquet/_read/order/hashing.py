@@ -19,6 +19,9 @@ class Use(IntEnum):
     TRANSFORM = 4
     SPLIT = 5
     CROP = 6
+    PASS = 7
+    TIES = 8
+    SLOTS = 9
 
 
 class Visits(NamedTuple):
@@ -41,10 +44,10 @@ def key_of(use: Use, *parts: int) -> int:
     return key
 
 
-def hashed(key: int, values: np.ndarray) -> np.ndarray:
-    """Return a uint64 hash of each integer."""
+def hashed(key: int | np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return a uint64 hash of each integer, under one key or under one for each."""
     hashes = np.multiply(values, np.uint64(_STEP), dtype=np.uint64, casting="unsafe")
-    hashes += np.uint64((key + _STEP) & _MASK)
+    hashes += (key + _STEP) & _MASK
     shifted = hashes >> 30
     hashes ^= shifted
     hashes *= np.uint64(_FIRST)
