@@ -10,6 +10,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from imgparquet._read.io.columns import Scalars
+from imgparquet._read.io.loader import KeepingLoader, RowLoader
 from imgparquet._read.views import View
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.unischema import UnischemaField
@@ -17,6 +18,7 @@ from imgparquet.errors import OptionError
 
 _NULL_KEY = 2**63
 _MAX_VALUES = 1_000_000
+_KEPT_ROWS = 2**22
 _COUNTED_RANGE = 2**20  # integers that lie this close together are counted, which is quicker than sorting
 
 
@@ -39,7 +41,8 @@ def scan_values(view: View, field: UnischemaField, use: str) -> ValueScan:
             )
         return indices.astype(np.min_scalar_type(len(known)))
 
-    with view.loader([field.name]) as loader:
+    # A reader will want the column again, and finds a small one still there.
+    with view.loader([field.name], KeepingLoader if view.source.bounds[-1] <= _KEPT_ROWS else RowLoader) as loader:
         for groups in view.rows.scans(view.groups):
             if all(field.name in view.source.partition_of(group) for group in groups):
                 shared = (as_stored(field, view.source.partition_of(group)[field.name]) for group in groups)

@@ -39,19 +39,21 @@ class Scalars:
 
     @classmethod
     def repeated(cls, field: UnischemaField, value: Any, count: int) -> "Scalars":
-        values = np.zeros(count, _scalar_dtype(field))
         if value is None:
-            return cls(values, np.ones(count, bool))
-        values[:] = value
-        return cls(values)
+            return Scalars(np.zeros(count, _scalar_dtype(field)), np.ones(count, bool))
+        one = np.zeros(1, _scalar_dtype(field))
+        one[:] = value
+        return Coded(one, np.zeros(count, np.uint8)) if one.dtype == object else Scalars(one.repeat(count))
 
     @classmethod
     def joined(cls, parts: Sequence["Scalars"]) -> "Scalars":
+        if len(coded := [part for part in parts if isinstance(part, Coded)]) == len(parts):
+            return Coded.end_to_end(coded)
         are_padded = all(part._values.dtype.kind == "S" for part in parts)
         values = np.concatenate([part._values if are_padded else part.values for part in parts])
         if all(part.nulls is None for part in parts):
-            return cls(values)
-        return cls(values, np.concatenate([part.null_mask() for part in parts]))
+            return Scalars(values)
+        return Scalars(values, np.concatenate([part.null_mask() for part in parts]))
 
     @cached_property
     def values(self) -> np.ndarray:
@@ -84,6 +86,33 @@ class Scalars:
         if self.nulls is None or not (nulls := self.nulls[indices]).any():
             return values
         return [None if is_null else value for value, is_null in zip(values, nulls.tolist(), strict=True)]
+
+
+class Coded(Scalars):
+    """Text that many rows share, as a partition's or a member's name is. A row holds only an index into `table`."""
+
+    def __init__(self, table: np.ndarray, codes: np.ndarray) -> None:
+        self._table, self._codes, self.nulls = table, codes, None
+
+    @staticmethod
+    def end_to_end(parts: Sequence["Coded"]) -> "Coded":
+        firsts = bounds_of(np.array([len(part._table) for part in parts]))
+        firsts = firsts.astype(np.min_scalar_type(firsts[-1]))
+        codes = [part._codes + first for part, first in zip(parts, firsts[:-1], strict=True)]
+        return Coded(np.concatenate([part._table for part in parts]), np.concatenate(codes))
+
+    @cached_property
+    def _values(self) -> np.ndarray:  # type: ignore[override]
+        return self._table.take(self._codes)
+
+    @property
+    def nbytes(self) -> int:
+        return self._codes.nbytes
+
+    held_bytes = nbytes
+
+    def take(self, indices: np.ndarray, allocate: Allocate | None = None) -> Column:
+        return self._table.take(self._codes.take(indices))
 
 
 class Nested:
