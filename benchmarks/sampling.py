@@ -65,12 +65,12 @@ def with_long_tail(workload: harness.Workload, work: Path, *, times: int = 1, **
     return harness.prepare(work / "sampling" / name, fill) / "tail"
 
 
-def rate(make: Callable[[], ip.Dataset], batch_size: int, **options: object) -> float:
+def rate(make: Callable[[], ip.Dataset], **options: object) -> float:
     """Rows a second over one epoch, counting opening the dataset and the scan of its labels."""
     rows = []
 
     def epoch() -> None:
-        with (ds := make()).reader(batch_size=batch_size, shuffle=True, **options) as reader:
+        with (ds := make()).reader(shuffle=True, **options) as reader:
             rows.extend(len(batch["image"]) for batch in reader)
         if sum(rows) != len(ds):
             raise RuntimeError(f"The epoch gave {sum(rows):,} rows of {len(ds):,}.")
@@ -79,9 +79,9 @@ def rate(make: Callable[[], ip.Dataset], batch_size: int, **options: object) -> 
     return sum(rows) / seconds
 
 
-def speed(datasets: dict[str, tuple[Path, int]], repeats: int) -> None:
+def speed(datasets: dict[str, tuple[Path, dict]], repeats: int) -> None:
     rows = []
-    for title, (path, batch_size) in datasets.items():
+    for title, (path, options) in datasets.items():
         harness.warm(path)
         one = partial(ip.open_dataset, path)
 
@@ -89,9 +89,9 @@ def speed(datasets: dict[str, tuple[Path, int]], repeats: int) -> None:
             return ip.concat({name: one() for name in SHARES})
 
         contenders = {
-            "shuffled": partial(rate, one, batch_size),
-            "balanced": partial(rate, one, batch_size, **BALANCED),
-            "mixed": partial(rate, two, batch_size, balance="source", shares=SHARES),
+            "shuffled": partial(rate, one, **options),
+            "balanced": partial(rate, one, **options, **BALANCED),
+            "mixed": partial(rate, two, **options, balance="source", shares=SHARES),
         }
         harness.interleave(contenders, 1)
         rates = harness.interleave(contenders, repeats)
@@ -141,13 +141,17 @@ def planning(work: Path, scale: float) -> None:
         path = harness.prepare(work / "sampling" / f"labels-{per_file}-{classes}", fill)
         return json.loads(harness.run([sys.executable, "-c", PLANNING, path, copies, window_mb, 1000]).stdout)
 
-    # A row counts as 128 bytes here, so 16 MB is a window of as many rows as 512 MB holds of 4 KB images.
-    for classes, copies in ((CLASSES, SIMULATED_ROWS // 1_000_000), (10, 5), (CLASSES, 5), (100_000, 5)):
-        result = planned(classes, copies, 16)
-        verdict = f"< 1 GB: {harness.verdict(result['peak'] < PLANNING_TARGET)}" if copies > 5 else ""
-        figures = f"{result['seconds']:.1f}", f"{result['peak'] / 1e6:,.0f}"
+    # A row counts as 128 bytes here, so the default window has the most rows that a window can have.
+    many = SIMULATED_ROWS // 1_000_000
+    cases = [(CLASSES, many, 512), (CLASSES, many, 16), (10, 5, 16), (CLASSES, 5, 16), (100_000, 5, 16)]
+    for classes, copies, window_mb in cases:
+        result = planned(classes, copies, window_mb)
+        verdict = f"< 1 GB: {harness.verdict(result['peak'] < PLANNING_TARGET)}" if copies == many else ""
+        figures = f"{window_mb * 2**13:,}", f"{result['seconds']:.1f}", f"{result['peak'] / 1e6:,.0f}"
         rows.append([f"{result['rows']:,}", f"{classes:,}", *figures, verdict])
-    harness.print_table(["Rows", "Classes", "Planning and 1,000 batches, s", "Peak MB", "Target"], rows)
+    harness.print_table(
+        ["Rows", "Classes", "Rows in a window", "Planning and 1,000 batches, s", "Peak MB", "Target"], rows
+    )
 
 
 def main() -> None:
@@ -159,16 +163,18 @@ def main() -> None:
     print(f"{harness.hardware()}\n")
     if {"speed", "fetched"} & {*args.only}:
         photos = harness.photos(args)
+        arrays = with_long_tail(photos, args.work)
         stored = {
-            f"{photos.rows:,} photos as arrays": with_long_tail(photos, args.work),
+            f"{photos.rows:,} photos as arrays": arrays,
             f"{photos.rows:,} photos as JPEGs": with_long_tail(photos, args.work, store="jpeg"),
         }
     if "speed" in args.only:
         digits = harness.digits(args)
-        small = {
-            f"{digits.rows * 10:,} digits": (with_long_tail(digits, args.work, times=10), digits.batch_size)
-        }
-        speed(small | {title: (path, photos.batch_size) for title, path in stored.items()}, args.repeats)
+        many = with_long_tail(digits, args.work, times=10)
+        cases = {f"{digits.rows * 10:,} digits": (many, {"batch_size": digits.batch_size})}
+        cases |= {title: (path, {"batch_size": photos.batch_size}) for title, path in stored.items()}
+        cases["The arrays, window_mb=128"] = (arrays, {"batch_size": photos.batch_size, "window_mb": 128})
+        speed(cases, args.repeats)
     if "fetched" in args.only:
         fetched(stored, args.work)
     if "planning" in args.only:

@@ -13,7 +13,7 @@ import numpy as np
 from imgparquet._read.budgets import Pacing, window_limit, with_scattered_rows_gathered
 from imgparquet._read.io.cells import Allocate, recycled
 from imgparquet._read.io.columns import Batch, Loaded, Places, anywhere, rows_of
-from imgparquet._read.io.loader import KeepingLoader, RowLoader
+from imgparquet._read.io.loader import KeepingLoader
 from imgparquet._read.io.members import Concatenation
 from imgparquet._read.io.spill import HeldRows, SpilledRows, hold
 from imgparquet._read.order import Window
@@ -188,9 +188,11 @@ class _Stream:
         if team:
             loader = partial(loader, fetcher_for=partial(team.fetcher, window_bytes=self._window_limit))
         # A balanced window takes a few rows from each of many row groups, and the next comes back to those.
-        is_scattered = plan.balance is not None and not plan.view.source.is_local
-        kind = KeepingLoader if plan.keeps_mappings or (is_scattered and not plan.verify) else RowLoader
-        self._loader = loader(kind, verify=plan.verify, is_frugal=is_scattered)
+        is_scattered = plan.balance is not None
+        if plan.keeps_mappings or (is_scattered and not plan.verify):
+            self._loader = loader(KeepingLoader, keeps_mappings=plan.keeps_mappings, is_frugal=is_scattered)
+        else:
+            self._loader = loader(verify=plan.verify, is_frugal=is_scattered)
         self._loading, self._decoding = Pool(min(plan.threads, 1)), Pool(plan.threads)
 
     @property

@@ -42,7 +42,9 @@ def scan_values(view: View, field: UnischemaField, use: str) -> ValueScan:
         return indices.astype(np.min_scalar_type(len(known)))
 
     # A reader will want the column again, and finds a small one still there.
-    with view.loader([field.name], KeepingLoader if view.source.bounds[-1] <= _KEPT_ROWS else RowLoader) as loader:
+    with view.loader(
+        [field.name], KeepingLoader if view.source.bounds[-1] <= _KEPT_ROWS else RowLoader
+    ) as loader:
         for groups in view.rows.scans(view.groups):
             if all(field.name in view.source.partition_of(group) for group in groups):
                 shared = (as_stored(field, view.source.partition_of(group)[field.name]) for group in groups)

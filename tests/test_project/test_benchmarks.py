@@ -78,7 +78,7 @@ def test_the_sources_benchmark_builds_shards_and_urls(tmp_path, shared_data):
 @pytest.mark.slow
 def test_the_sampling_benchmark_times_and_plans(tmp_path, shared_data):
     report = run_benchmark("sampling.py", tmp_path, shared_data, "--only", "speed", "planning")
-    assert report.count("mixed") == 3
+    assert report.count("mixed") == 4
     assert "< 1 GB: met" in report
 
 

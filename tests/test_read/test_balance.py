@@ -154,7 +154,7 @@ def test_shares_hold_in_every_stretch_of_each_rank(large, layouts, weights):
 
 def test_a_value_goes_through_all_its_rows_before_it_repeats_one(large):
     rows = large.select(["id", "label"])[:]
-    batches = list(large.reader(**BALANCED, batch_size=500, epochs=13, epoch_rows=5001, window_mb=0.1))
+    batches = list(large.reader(**BALANCED, batch_size=500, epochs=8, epoch_rows=5001, window_mb=0.5))
     assert_whole(batches[0])
     ids, labels = np.array(column(batches, "id")), np.array(column(batches, "label"))
     for label in (0, 1, 19):

@@ -235,10 +235,16 @@ class KeepingLoader(RowLoader):
     """
 
     def __init__(
-        self, source: RowGroups, columns: Sequence[str], *, keeps_decompressed: bool = False, **options: Any
+        self,
+        source: RowGroups,
+        columns: Sequence[str],
+        *,
+        keeps_mappings: bool = True,
+        keeps_decompressed: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(source, columns, **options)
-        self._keeps_decompressed = keeps_decompressed
+        self._keeps_mappings, self._keeps_decompressed = keeps_mappings and self._maps, keeps_decompressed
 
     def _load_chunks(
         self,
@@ -253,11 +259,13 @@ class KeepingLoader(RowLoader):
         columns = {name: chunk.select(inside) for name, chunk in kept.items() if chunk}
         if not (unread := [field for field in fields if field.name not in columns]):
             return columns
-        direct, decompressed = self._read(fetcher, file, group, unread, None if self._maps else inside)
+        direct, decompressed = self._read(
+            fetcher, file, group, unread, None if self._keeps_mappings else inside
+        )
         for name, cells in direct.items():
-            if self._maps:
+            if self._keeps_mappings:
                 recent.put((group, name, stamp), cells, _BYTES_PER_MAPPED_CELL * int(source.counts[group]))
-            columns[name] = cells.select(inside) if self._maps else cells
+            columns[name] = cells.select(inside) if self._keeps_mappings else cells
         for name, chunk in decompressed.items():
             if self._keeps_decompressed or isinstance(chunk, Scalars):
                 recent.put((group, name, stamp), chunk, chunk.nbytes)

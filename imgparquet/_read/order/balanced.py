@@ -16,7 +16,7 @@ from imgparquet._read.order import Draw, Window
 from imgparquet._read.order.hashing import Use, hashed, key_of
 from imgparquet._read.order.schedule import Epoch, History, Schedule, slice_of
 from imgparquet._read.order.shares import Shares
-from imgparquet._read.order.streams import INDEX_BITS, MOST_ROWS, Streams, Stretch, ranges_of
+from imgparquet._read.order.streams import INDEX_BITS, MOST_ROWS, StreamRows, Streams, ranges_of
 from imgparquet._read.order.tape import Shuffle, TapeRows, bounds_of
 
 _FRACTION_BITS = 64 - 2 * INDEX_BITS
@@ -133,7 +133,7 @@ def _part_holding(slot: int, slots: range, parts: int) -> range:
     return slots[part.start : part.stop]
 
 
-def _interleaved(key: int, stretch: Stretch, counts: np.ndarray) -> np.ndarray:
+def _interleaved(key: int, stretch: StreamRows, counts: np.ndarray) -> np.ndarray:
     """Return the order of delivery: each segment shuffled, and each value spread evenly over the window."""
     size, counts = len(stretch.places), counts[counts > 0]
     indices = np.arange(size, dtype=np.uint64)

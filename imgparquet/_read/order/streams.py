@@ -20,8 +20,8 @@ INDEX_BITS = 22
 MOST_ROWS = 2**INDEX_BITS
 
 
-class Stretch(NamedTuple):
-    """Rows of streams, value after value. A *segment* is those of one pass."""
+class StreamRows(NamedTuple):
+    """A stretch of each stream, value after value. A *segment* is those of one pass."""
 
     places: np.ndarray  # in `Streams.positions`
     segment_values: np.ndarray
@@ -79,7 +79,7 @@ class Streams:
             digest.update(array.astype(array.dtype.newbyteorder("<"), copy=False).data)
         return digest.hexdigest()
 
-    def stretch(self, seed: int, starts: np.ndarray, stops: np.ndarray) -> Stretch:
+    def stretch(self, seed: int, starts: np.ndarray, stops: np.ndarray) -> StreamRows:
         """Return rows `starts[v]:stops[v]` of each value's stream."""
         values = np.flatnonzero(stops > starts)
         first_passes, last_passes = (ends[values] // self.counts[values] for ends in (starts, stops - 1))
@@ -100,9 +100,9 @@ class Streams:
         places += offsets.repeat(rows)
         places %= sizes.repeat(rows)
         places += self._block_bounds[blocks.numbers[used]].repeat(rows)
-        return Stretch(places, values, passes, ends - begins)
+        return StreamRows(places, values, passes, ends - begins)
 
-    def repeats(self, seed: int, stretch: Stretch, since: np.ndarray) -> np.ndarray:
+    def repeats(self, seed: int, stretch: StreamRows, since: np.ndarray) -> np.ndarray:
         """Return how often each row has come in its stream, from row `since[v]` of that up to this one."""
         values, of_segment = np.unique(stretch.segment_values, return_inverse=True)
         first_passes, skipped = np.divmod(since[values], self.counts[values])
