@@ -20,7 +20,7 @@ FINDINGS_ONLY = {"summary": False, "histograms": False, "correlation": False, "c
 STORED = {
     "as they are": {"store": "original"},
     "at 224×224": {"size": 224},
-    "padded to 64×64": {"size": 64, "fit": "pad"},
+    "padded to 224×224": {"size": 224, "fit": "pad"},
     "at 32×32": {"size": 32},
 }
 TILE = 32

@@ -17,6 +17,7 @@ from imgparquet._read.order.hashing import hashed
 _BLOCK = 32
 _KEY_BITS = 32
 _ROWS_AT_ONCE = 2**10  # their floats stay in the processor's cache
+_ROWS_PER_PRODUCT = 8
 _LEAST_SORTS = 6
 
 # Distances, in lengths of a signature. Unrelated photos are about 1.4 apart.
@@ -24,7 +25,8 @@ _FARTHEST_COPY = 0.45
 _CROWD_SAMPLE = 256
 _CROWD = 4
 # The farther an image's crowd is, the farther its copies may be.
-_CROWD_DISTANCES, _COPY_DISTANCES = (0.55, 0.85, 1.0), (0.07, 0.16, _FARTHEST_COPY)
+_CROWD_DISTANCES, _COPY_DISTANCES = (0.6, 0.97, 1.08), (0.075, 0.16, _FARTHEST_COPY)
+_FARTHEST_IN_GROUP = 1.5  # limits, since two copies differ more from each other than from their original
 _LEADERS_TRIED = 64
 
 
@@ -44,7 +46,7 @@ def group_lookalikes(signatures: np.ndarray) -> np.ndarray:
                 roots = _joined(
                     roots, *_matches(signatures, limits, _sorted_by_key(signatures, rows, number))
                 )
-        leaders[usable] = usable[_without_chains(signatures, roots)]
+        leaders[usable] = usable[_without_chains(signatures, limits, roots)]
     return leaders
 
 
@@ -71,7 +73,7 @@ def _sorted_by_key(signatures: np.ndarray, rows: np.ndarray, number: int) -> np.
     planes = ((draws >> 56).astype(np.float32) - 127.5).reshape(SIGNATURE_BYTES, _KEY_BITS)
     keys = rows.astype(np.uint64)
     for start in range(0, len(rows), _ROWS_AT_ONCE):
-        sides = signatures.take(rows[start : start + _ROWS_AT_ONCE], axis=0).astype(np.float32) @ planes > 0
+        sides = _products(signatures.take(rows[start : start + _ROWS_AT_ONCE], axis=0), planes) > 0
         keys[start : start + _ROWS_AT_ONCE] |= np.packbits(sides).view(">u4").astype(np.uint64) << 32
     keys.sort()
     return (keys & 0xFFFFFFFF).astype(np.intp)
@@ -106,17 +108,17 @@ def _joined(roots: np.ndarray, firsts: np.ndarray, seconds: np.ndarray) -> np.nd
     return roots
 
 
-def _without_chains(signatures: np.ndarray, roots: np.ndarray) -> np.ndarray:
+def _without_chains(signatures: np.ndarray, limits: np.ndarray, roots: np.ndarray) -> np.ndarray:
     """Cut up the sets in which matches lead step by step to another picture, as in a video.
 
     Mending keeps one image of a group, so all the others must resemble it.
     """
-    reach = (1.5 * _FARTHEST_COPY * LENGTH) ** 2
+    reach = limits * _FARTHEST_IN_GROUP**2
     rows = np.flatnonzero(roots != np.arange(len(roots)))
     strays = []
     for part in np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1):
         steps = signatures[part].astype(np.int32) - signatures[roots[part]]
-        strays.append(part[(steps**2).sum(axis=1) > reach])
+        strays.append(part[(steps**2).sum(axis=1) > reach[part]])
     rows = np.concatenate(strays)
     rows = rows[np.argsort(roots[rows], kind="stable")]
     for start, stop in pairwise([*np.flatnonzero(np.diff(roots[rows], prepend=-1)).tolist(), len(rows)]):
@@ -124,7 +126,7 @@ def _without_chains(signatures: np.ndarray, roots: np.ndarray) -> np.ndarray:
         for row in rows[start:stop].tolist():
             tried = leaders[-_LEADERS_TRIED:]
             distances = _squared_distances(signatures[row : row + 1], signatures[tried])[0]
-            if tried and distances.min() <= reach:
+            if tried and distances.min() <= reach[row]:
                 roots[row] = tried[distances.argmin()]
             else:
                 roots[row] = row
@@ -134,7 +136,15 @@ def _without_chains(signatures: np.ndarray, roots: np.ndarray) -> np.ndarray:
 
 def _squared_distances(firsts: np.ndarray, seconds: np.ndarray) -> np.ndarray:
     firsts, seconds = firsts.astype(np.float32, copy=False), seconds.astype(np.float32, copy=False)
-    distances = firsts @ np.multiply(seconds.swapaxes(-1, -2), -2, order="C")
+    distances = _products(firsts, np.multiply(seconds.swapaxes(-1, -2), -2, order="C"))
     distances += np.einsum("...k,...k->...", firsts, firsts)[..., np.newaxis]
     distances += np.einsum("...k,...k->...", seconds, seconds)[..., np.newaxis, :]
     return distances
+
+
+def _products(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Multiply a few rows at a time. BLAS gives a larger product to threads, which on a busy machine wait for each other."""
+    rows = rows.astype(np.float32, copy=False)
+    if rows.ndim > 2 or len(rows) % _ROWS_PER_PRODUCT:
+        return rows @ columns
+    return (rows.reshape(-1, _ROWS_PER_PRODUCT, rows.shape[1]) @ columns).reshape(len(rows), -1)

@@ -22,6 +22,8 @@ _FREQUENCIES = np.hypot(*np.indices((_WAVES, _WAVES))).ravel()
 _COARSEST = np.argsort(_FREQUENCIES, kind="stable")[1 : SIGNATURE_BYTES + 1]
 # In photos, a wave's height falls with its frequency. Unweighted, the first few would decide everything.
 _WEIGHTS = _FREQUENCIES[_COARSEST].astype(np.float32)
+# So would the waves that run straight down or across, in padded images, whose bars all look alike.
+_WEIGHTS[(_COARSEST < _WAVES) | (_COARSEST % _WAVES == 0)] *= 0.15
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _LEAST_BANDS = 32
 _MOST_SUMMED = 256  # bytes, in 16 bits

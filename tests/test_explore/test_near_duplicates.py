@@ -2,7 +2,7 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image, ImageEnhance
+from PIL import Image, ImageEnhance, ImageOps
 from support.shortcuts import run, write
 
 import imgparquet as ip
@@ -51,15 +51,16 @@ def rows_of(finding):
 
 
 @pytest.mark.slow
-def test_altered_photos_are_found_and_different_ones_are_never_paired(shared_data, tmp_path):
+@pytest.mark.parametrize("fit", [lambda image: image, lambda image: ImageOps.pad(image, (96, 96))], ids=["whole", "padded"])
+def test_altered_photos_are_found_and_different_ones_are_never_paired(shared_data, tmp_path, fit):
     photos = []
     for file in sorted((shared_data / "photos").glob("*.JPEG")):
         with Image.open(file) as photo:
             photo.thumbnail((200, 200))
             photos.append(photo.convert("RGB"))
-    originals = dataset_of(photos, tmp_path / "originals")
+    originals = dataset_of(map(fit, photos), tmp_path / "originals")
     for name, alter in ALTERATIONS.items():
-        found = findings(dataset_of(map(alter, photos), tmp_path / name), against=originals)
+        found = findings(dataset_of(map(fit, map(alter, photos)), tmp_path / name), against=originals)
         groups = found["shared"]["groups"] + found["near_shared"]["groups"]
         assert len(groups) >= 0.95 * len(photos), name
         assert all(group["rows"] == group["other_rows"] for group in groups)
