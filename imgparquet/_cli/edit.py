@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from imgparquet._read.dataset import Dataset
 
 _EXAMPLE_ROWS = 10
+_FINDINGS = ("duplicates", "conflicting_labels", "blank", "near_duplicates", "shared", "near_shared")
 
 _where = click.option(
     "--where",
@@ -41,6 +42,12 @@ def _common(command: Any) -> Any:
 @_where
 @_table("Pick the rows whose keys this table or list holds.")
 @_on
+@click.option(
+    "--finding",
+    type=click.Choice(_FINDINGS),
+    help="Pick the rows that `stats` finds. Of duplicates and near-duplicates, one of each group stays.",
+)
+@click.option("--against", metavar="URL", help="The other dataset, for the findings shared and near_shared.")
 @click.option("--purge", is_flag=True, help="Also erase the rows from history. This cannot be undone.")
 @click.option(
     "--snapshot",
@@ -55,6 +62,8 @@ def delete(
     where: tuple[str, ...],
     table: str | None,
     on: str | None,
+    finding: str | None,
+    against: str | None,
     purge: bool,
     snapshot: int | str | None,
     **flags: Any,
@@ -64,18 +73,28 @@ def delete(
     \b
     Examples:
       imgparquet delete train/ --where label=blurry --dry-run
-      imgparquet delete train/ --table duplicates.txt
+      imgparquet delete train/ --table unwanted.txt
+      imgparquet delete train/ --finding shared --against val/
     """
     from imgparquet._edit.keys import rows_in_table
     from imgparquet._edit.rows import propose_delete
 
-    if not where and table is None:
+    if not where and table is None and finding is None:
         raise click.UsageError(
-            "Say which rows to delete, with --where or --table. To replace them all, use build --overwrite."
+            "Say which rows to delete, with --where, --table or --finding. To replace them all, use build --overwrite."
         )
+    if (finding in ("shared", "near_shared")) != (against is not None):
+        raise click.UsageError("--against URL goes with --finding shared or near_shared, and both need it.")
     key = _key_column(table, on)
     ds = _open(url, where, flags, snapshot)
     ds = rows_in_table(ds, table, key) if key else ds
+    if finding:
+        from imgparquet._explore.mending import rows_to_delete
+
+        other = None if against is None else _open(against, (), flags)
+        ds = ds.subset(
+            rows_to_delete(ds, finding, other, scheduler=flags["scheduler"], workers=flags["workers"])
+        )
     _conclude(propose_delete(ds, purge), "purge" if purge else "delete", counted(len(ds), "row"), flags)
     if purge and not len(ds):
         say(

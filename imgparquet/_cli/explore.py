@@ -14,6 +14,7 @@ from imgparquet._cli.statistics import print_statistics
 from imgparquet.errors import OptionError
 
 if TYPE_CHECKING:
+    from imgparquet._explore.mending import Mend
     from imgparquet._read.dataset import Dataset
 
 _KINDS = {
@@ -73,8 +74,11 @@ _describe_options = _together(
 @console.as_json
 def stats(as_json: bool, **given: Any) -> None:
     """Compute statistics, and find duplicate, blank and leaked images."""
-    _, _, statistics = _describe(**given)
-    (print_json if as_json else print_statistics)(statistics)
+    _, _, statistics, mends = _describe(**given)
+    if as_json:
+        print_json(statistics)
+    else:
+        print_statistics(statistics, mends)
 
 
 @click.command()
@@ -87,8 +91,8 @@ def report(output: str, **given: Any) -> None:
 
     if PurePath(output).suffix.lower() not in (".html", ".htm"):
         raise OptionError(f"A report is an HTML file, so {output!r} must end in .html.")
-    ds, other, statistics = _describe(**given)
-    page = report_html(ds, statistics, against=other, filters=given["where"], seed=given["seed"])
+    ds, other, statistics, mends = _describe(**given)
+    page = report_html(ds, statistics, against=other, mends=mends, filters=given["where"], seed=given["seed"])
     _save(output, page.encode(), given["storage_options"])
 
 
@@ -181,12 +185,15 @@ def _describe(
     storage_options: dict[str, Any] | None,
     against: str | None,
     **describe_options: Any,
-) -> tuple["Dataset", "Dataset | None", dict[str, Any]]:
+) -> tuple["Dataset", "Dataset | None", dict[str, Any], dict[str, "Mend"]]:
     from imgparquet._explore.describe import describe
+    from imgparquet._explore.mending import mends_of
 
     ds = _open_view(url, where, snapshot, storage_options)
     other = None if against is None else _open_view(against, (), None, storage_options)
-    return ds, other, describe(ds, against=other, **describe_options)
+    statistics = describe(ds, against=other, **describe_options)
+    mends = mends_of(ds, statistics.get("findings", {}), other, where, is_pinned=snapshot is not None)
+    return ds, other, statistics, mends
 
 
 def _save(output: str, data: bytes, storage_options: dict[str, Any] | None) -> None:

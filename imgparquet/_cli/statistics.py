@@ -1,10 +1,13 @@
 """What `describe` returns, laid out for a terminal."""
 
 from math import ceil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from imgparquet._cli.console import print_table, say
 from imgparquet._text import counted, figure, share
+
+if TYPE_CHECKING:
+    from imgparquet._explore.mending import Mend
 
 _FIGURES = ("min", "max", "mean", "std")
 _LINES_SHOWN = 20
@@ -15,7 +18,7 @@ _BARS = " ▁▂▃▄▅▆▇█"
 _BARS_SHOWN = 32
 
 
-def print_statistics(statistics: dict[str, Any]) -> None:
+def print_statistics(statistics: dict[str, Any], mends: dict[str, "Mend"]) -> None:
     say(f"{counted(statistics['rows'], 'row')}\n")
     columns = statistics["columns"]
     lines = [line for name, column in columns.items() for line in _column_lines(name, column)]
@@ -39,6 +42,8 @@ def print_statistics(statistics: dict[str, Any]) -> None:
         say()
         for key, finding in statistics.get("findings", {}).items():
             _print_finding(key, finding)
+            if mend := mends.get(key):
+                say(f"  {mend.effect}, run this. {mend.remark}".rstrip() + f"\n    {mend.line}")
 
 
 def _column_lines(name: str, column: dict[str, Any]) -> list[list[str]]:

@@ -64,7 +64,7 @@ def _print_entry(facts: dict[str, Any]) -> None:
     print_table([line for line in lines if line[1]], indent=2)
     if facts["statistics"]:
         say()
-        print_statistics(facts["statistics"])
+        print_statistics(facts["statistics"], mends={})
 
 
 def _source_text(source: dict[str, Any]) -> str:

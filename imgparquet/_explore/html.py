@@ -15,6 +15,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from imgparquet._explore.findings import FINDING_TITLES, members, short_label
+from imgparquet._explore.mending import Mend
 from imgparquet._explore.previews import present, sample_rows, values_at
 from imgparquet._explore.thumbnails import Thumbnail, legend_of, needs_room, thumbnails
 from imgparquet._read.dataset import Dataset, name_of
@@ -73,7 +74,13 @@ def dataset_html(ds: Dataset) -> str:
 
 
 def report_html(
-    ds: Dataset, statistics: dict[str, Any], *, against: Dataset | None, filters: Iterable[str], seed: int
+    ds: Dataset,
+    statistics: dict[str, Any],
+    *,
+    against: Dataset | None,
+    mends: dict[str, Mend],
+    filters: Iterable[str],
+    seed: int,
 ) -> str:
     """Lay out what `describe` returned for this dataset, with pictures from it."""
     label = label_field(ds.schema)
@@ -103,6 +110,7 @@ def report_html(
         regions=legend_of(tile for tiles in samples.values() for tile in tiles),
         findings=_findings(ds, against, statistics.get("findings", {})),
         clusters=_clusters(ds, statistics.get("clusters")),
+        mends=mends,
         rejected=rejected,
         limits={
             "classes": _CLASSES_LISTED,

@@ -34,7 +34,9 @@ def group_lookalikes(signatures: np.ndarray) -> np.ndarray:
     """Return the first row of each row's group."""
     leaders, usable = np.arange(len(signatures)), np.flatnonzero(signatures.any(axis=1))
     if len(usable) > 1:
-        signatures = signatures if len(usable) == len(signatures) else signatures[usable]
+        signatures = np.ascontiguousarray(
+            signatures if len(usable) == len(signatures) else signatures[usable]
+        )
         limits = _limits(signatures)
         roots = np.arange(len(usable))
         # Among more rows, a block holds a longer stretch of the key, which a copy is less likely to share.
@@ -143,7 +145,7 @@ def _squared_distances(firsts: np.ndarray, seconds: np.ndarray) -> np.ndarray:
 
 
 def _products(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Multiply a few rows at a time. BLAS gives a larger product to threads, which on a busy machine wait for each other."""
+    """Multiply a few rows at a time. BLAS shares larger products among threads, which is slow on a busy machine."""
     rows = rows.astype(np.float32, copy=False)
     if rows.ndim > 2 or len(rows) % _ROWS_PER_PRODUCT:
         return rows @ columns

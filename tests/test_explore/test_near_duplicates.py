@@ -51,7 +51,9 @@ def rows_of(finding):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fit", [lambda image: image, lambda image: ImageOps.pad(image, (96, 96))], ids=["whole", "padded"])
+@pytest.mark.parametrize(
+    "fit", [lambda image: image, lambda image: ImageOps.pad(image, (96, 96))], ids=["whole", "padded"]
+)
 def test_altered_photos_are_found_and_different_ones_are_never_paired(shared_data, tmp_path, fit):
     photos = []
     for file in sorted((shared_data / "photos").glob("*.JPEG")):
