@@ -5,11 +5,12 @@ The million are hashes of tiles cut from the photos. The photos and their altere
 
 import io
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from harness import argument_parser, hardware, note, print_table, seconds
+from harness import argument_parser, hardware, note, print_table
 from PIL import Image, ImageEnhance
 
 import imgparquet as ip
@@ -79,6 +80,12 @@ def fashion_rows(folder: Path, scratch: Path) -> list[list[str]]:
     return rows
 
 
+def cpu_seconds(action: Callable[[], object]) -> float:
+    start = time.process_time()
+    action()
+    return time.process_time() - start
+
+
 def hash_all(images: np.ndarray) -> np.ndarray:
     return signatures_of(ip.UnischemaField("image", np.uint8, images.shape[1:]), images)
 
@@ -107,9 +114,9 @@ def index_rows(photos: list[Image.Image], most: int) -> list[list[str]]:
         numbers = np.arange(len(photos))
         copies = versions[1 + numbers % len(ALTERATIONS), numbers]
         hashes, groups = np.concatenate([versions[0], tiles[:count], copies]), []
-        time = seconds(lambda: groups.append(group_lookalikes(hashes)))  # noqa: B023
+        spent = cpu_seconds(lambda: groups.append(group_lookalikes(hashes)))  # noqa: B023
         found = (groups[0][: len(photos)] == groups[0][-len(photos) :]).mean()
-        rows.append([f"{count:,}", f"{time:.1f}", f"{found:.1%}"])
+        rows.append([f"{count:,}", f"{spent:.1f}", f"{found:.1%}"])
     return rows
 
 
@@ -117,8 +124,8 @@ def hashing_rows(photos: list[Image.Image]) -> list[list[str]]:
     rows = []
     for side, mode, times in ((28, "L", 100), (224, "RGB", 1)):
         images = np.stack([photo.convert(mode).resize((side, side)) for photo in photos] * times)
-        time = min(seconds(lambda: hash_all(images)) for _ in range(5))  # noqa: B023
-        rows.append([f"{side}×{side} {mode}", f"{time / len(images) * 1e6:.1f}"])
+        spent = min(cpu_seconds(lambda: hash_all(images)) for _ in range(5))  # noqa: B023
+        rows.append([f"{side}×{side} {mode}", f"{spent / len(images) * 1e6:.1f}"])
     return rows
 
 
@@ -140,9 +147,9 @@ def main() -> None:
             header = ["Fashion-MNIST", "Rows", "Found", "Groups", "Largest", "Groups of several classes"]
             print_table(header, fashion_rows(args.fashion_mnist, Path(scratch)))
     if "speed" in wanted:
-        print_table(["Images", "Seconds to hash a million, on one core"], hashing_rows(photos))
+        print_table(["Images", "CPU seconds to hash a million"], hashing_rows(photos))
         rows = index_rows(photos, round(1_000_000 * args.scale))
-        print_table(["Hashes", "Seconds in the index", "Altered photos found among them"], rows)
+        print_table(["Hashes", "CPU seconds in the index", "Altered photos found among them"], rows)
 
 
 if __name__ == "__main__":
