@@ -11,8 +11,7 @@ from xxhash import xxh3_64_intdigest
 from imgparquet._build.chunk import CHUNK_BYTES, Chunk
 from imgparquet._digests.fingerprint import digest
 from imgparquet._sources.fetching import Fetched, File, FileFetcher, file_columns, number_column, to_bytes
-from imgparquet._sources.image_chunks import ImageChunks, ImageSettings
-from imgparquet._tables.table import Table
+from imgparquet._sources.image_chunks import KEPT, ImageChunks, ImageSettings
 
 T = TypeVar("T")
 
@@ -20,6 +19,7 @@ T = TypeVar("T")
 StreamedImage = tuple[str, Fetched, Sequence[Any]]
 
 _FILES_AT_ONCE = 1024
+_POSITION = "position"
 
 
 def decode_stream(
@@ -70,8 +70,11 @@ def _decode(
 ) -> Iterator[Chunk]:
     _, contents, rows = zip(*images, strict=True)
     fetcher = _Arrived(None, contents)  # type: ignore[arg-type]  # they are in no folder
-    part = file_columns("image", files, fetcher.fields) | {"row": number_column(np.arange(len(files)))}
-    others = Table("", dict(zip(columns, zip(*rows, strict=True), strict=True)))
-    return ImageChunks(settings, {"image": fetcher}, others)(
-        pa.Table.from_arrays(list(part.values()), names=list(part))
-    )
+    part = file_columns("image", files, fetcher.fields) | {
+        KEPT + _POSITION: number_column(np.arange(len(files)))
+    }
+    table = pa.Table.from_arrays(list(part.values()), names=list(part))
+    for chunk in ImageChunks(settings, {"image": fetcher}, None)(table):
+        kept = [rows[position] for position in np.asarray(chunk.columns.pop(_POSITION)).tolist()]
+        chunk.columns |= {name: [row[n] for row in kept] for n, name in enumerate(columns)}
+        yield chunk

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from tokenize import TokenError
 from typing import Any
 
@@ -20,7 +20,7 @@ from imgparquet.errors import ImageError, SourceError
 # A key, and its members by their extensions in lower case.
 Sample = tuple[str, dict[str, Fetched]]
 
-_MEMBER_BYTES = 256  # what holding one costs beside its content
+_MEMBER_BYTES = 1024  # about what its headers take in the shard
 _IMAGE_FORMATS = [
     *("jpg", "jpeg", "image", "img"),  # of two images in a sample, the photo comes before the mask
     *sorted(extension[1:] for extension in IMAGE_EXTENSIONS - {".jpg", ".jpeg"}),
@@ -36,29 +36,44 @@ def windows_of(shard: Shard, window_bytes: int) -> Iterator[list[Sample]]:
     window: list[Sample] = []
     by_key: dict[str, dict[str, Fetched]] = {}
     earlier: dict[str, bool] = {}  # whether each key of an earlier window had an image
-    size, last_key = 0, None
-    for stored_name, data in members_of(shard):
-        name = to_name(stored_name).removeprefix("./")
-        dot = name.find(".", name.rfind("/") + 1)
-        if dot < 0 or (("/" in name or name[0] in "._") and _is_ignored(name)):
+    members: dict[str, Fetched] = {}
+    size, key, last_stem = 0, "", None
+    for name, data in members_of(shard):
+        if (dot := name.find(b".", name.rfind(b"/") + 1)) < 0:
             continue
-        key, extension = name[:dot], path_of(name[dot + 1 :]).lower()
-        if key != last_key and size >= window_bytes:
-            yield _checked(window, earlier, shard)
-            earlier.update((key, _has_image(members)) for key, members in window)
-            window, by_key, size = [], {}, 0
-        members = by_key.get(key)
-        if members is None or extension in members:  # a key may be used again
-            members = by_key[key] = {}
-            window.append((key, members))
-        members[extension], last_key = data, key
-        size += _MEMBER_BYTES + (len(data) if isinstance(data, bytes) else 0)
+        stem, extension = name[:dot], _extension(name[dot + 1 :])
+        if stem != last_stem or extension in members:
+            text = to_name(stem).removeprefix("./")
+            if not text or ("/" in text and _is_ignored(text)):
+                continue
+            if stem != last_stem and size >= window_bytes:
+                yield _checked(window, earlier, shard)
+                earlier.update((key, _has_image(members)) for key, members in window)
+                window, by_key, size = [], {}, 0
+            key, last_stem = text, stem
+            if key in by_key and extension not in by_key[key]:
+                members = by_key[key]
+            else:  # a key may be used again
+                members = by_key[key] = {}
+                window.append((key, members))
+        members[extension] = data
+        size += _MEMBER_BYTES + (len(data) if type(data) is bytes else 0)
     yield _checked(window, earlier, shard)
 
 
-def _is_ignored(name: str) -> bool:
-    top = name.partition("/")[0]
-    return is_hidden(name.replace("../", "")) or (top.startswith("__") and top.endswith("__"))
+@lru_cache(maxsize=256)
+def _extension(stored: bytes) -> str:
+    return path_of(to_name(stored)).lower()
+
+
+def _is_ignored(key: str) -> bool:
+    """A hidden file's key ends before its name begins."""
+    top = key.partition("/")[0]
+    return (
+        key.endswith("/")
+        or is_hidden(key.replace("../", ""))
+        or (top.startswith("__") and top.endswith("__"))
+    )
 
 
 def _checked(window: list[Sample], earlier: dict[str, bool], shard: Shard) -> list[Sample]:
@@ -128,7 +143,7 @@ class SampleLayout:
     def _parser(self, extension: str) -> Callable[[Any], Any]:
         suffix = extension.rpartition(".")[2]
         if extension == "cls":
-            return self._label
+            return lru_cache(maxsize=2**16)(self._label)
         if suffix in _INTEGERS:
             return _integer
         return _text if suffix in _TEXTS else _array if suffix == "npy" else bytes

@@ -4,6 +4,7 @@
 """
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
@@ -23,6 +24,7 @@ _FILE_KINDS, _PAX_KINDS = b"0\x007", b"xX"
 _FOLDER, _LONG_NAME = b"5L"
 _HEADER_KINDS = b"xXLKg"  # these describe the next member, or the archive
 _MAX_HEADER_BYTES = 2**24
+_ONLY_A_TIME = re.compile(rb"[0-9]{2} mtime=[0-9.]+\n\0").match
 _ADLER_MODULUS = 65521
 _LOCAL_BLOCK, _REMOTE_BLOCK = 2**20, 2**23
 _HTTP_IDLE_SECONDS = 120
@@ -51,7 +53,13 @@ def parse_tar(stream: IO[bytes]) -> Iterator[tuple[bytes, Fetched]]:
     """Archives that were joined end to end are read as one. Damage raises ValueError or EOFError."""
     read, offset, has_ended = stream.read, 0, False
     stated: dict[bytes, bytes] = {}  # of the next member, by the headers before it
+    checked: set[bytes] = set()  # extended headers of one record, which Python writes before every member
     while len(header := read(_RECORD)) == _RECORD:
+        if header in checked:
+            offset += 2 * _RECORD
+            if not _ONLY_A_TIME(extension := read(_RECORD)):
+                stated |= _pax_records(extension, offset)
+            continue
         if has_ended := header == _END:
             offset += _RECORD
             continue
@@ -90,8 +98,10 @@ def parse_tar(stream: IO[bytes]) -> Iterator[tuple[bytes, Fetched]]:
             assert isinstance(data, bytes)
             if kind == _LONG_NAME:
                 stated[b"path"] = data.partition(b"\0")[0]
-            elif kind in _PAX_KINDS and (data.count(b"=") != 1 or data[2:9] != b" mtime="):
-                stated |= _pax_records(data, offset)  # most hold only a time
+            elif kind in _PAX_KINDS:
+                stated |= _pax_records(data, offset)
+                if 0 < size <= _RECORD and len(checked) < _RECORD:
+                    checked.add(header)
             continue
         name = header[:100].partition(b"\0")[0]
         if header[345] and header[257:263] == b"ustar\0":
@@ -120,7 +130,8 @@ def _pax_records(data: bytes, end: int) -> dict[bytes, bytes]:
         key, equals, value = data[start + len(digits) + 1 : start + length].partition(b"=")
         if not equals or not value.endswith(b"\n"):
             raise ValueError(f"the extended header before byte {end:,} is damaged")
-        records[key] = value[:-1]
+        if key in (b"path", b"size") or key.startswith(b"GNU.sparse."):
+            records[key] = value[:-1]
         start += length
     return records
 
