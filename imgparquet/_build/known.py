@@ -75,9 +75,13 @@ class Known:
             else replace(self, hashes=self.hashes[:0])
         )
 
+    def for_tasks(self) -> "Known":
+        """Return no more than `holds` needs."""
+        return replace(self, rejected={}, steps=())
+
     def as_last_step(self, *, listed_paths_were_skipped: bool) -> Step:
         may_mislead = listed_paths_were_skipped and self.column == "path" and has_map(self.steps)
-        return _SkipKnown(replace(self, rejected={}, steps=()), may_mislead)
+        return _SkipKnown(self.for_tasks(), may_mislead)
 
 
 @dataclass(frozen=True)

@@ -255,6 +255,19 @@ def test_parquet_is_read_by_the_tasks_a_few_rows_each(web, monkeypatch):
     ]
 
 
+@pytest.mark.parametrize("key", [True, "n"])
+def test_skip_existing_fetches_only_the_new_urls(web, key):
+    def append(count, signature):
+        web.requests.clear()
+        table = pa.table({"url": [f"{url}?sig={signature}" for url in web.images(count)], "n": range(count)})
+        return write(source(table), "out", mode="append", skip_existing=key)
+
+    append(3, "old")
+    assert append(5, "new")[:]["n"].tolist() == list(range(5))
+    assert sorted(web.requests) == ["/3.png?sig=new", "/4.png?sig=new"]
+    assert (append(5, "newer").snapshot, len(web.requests)) == (2, 0)
+
+
 def test_a_view_of_a_dataset_is_a_table(web):
     table = write([{"link": url, "n": n} for n, url in enumerate(web.images(6))], "table")
     assert write(source(table.where([("n", ">", 3)])), "out")[:]["n"].tolist() == [4, 5]

@@ -255,6 +255,13 @@ def test_a_resume_reads_only_the_unfinished_shards():
     assert seen == list(range(20, 30))
 
 
+def test_skip_existing_takes_only_new_keys():
+    three_shards()
+    write(ip.from_webdataset("s-01.tar"), "out")
+    ds = write(ip.from_webdataset("*.tar"), "out", mode="append", skip_existing=True)
+    assert sorted(ds[:]["label"].tolist()) == list(range(30))
+
+
 def test_shards_stream_from_any_filesystem(place):
     place.fs.pipe_file(f"{place.path}/a.tar", numbered(range(5)))
     place.fs.pipe_file(f"{place.path}/b.tgz", gzip.compress(numbered(range(5, 9))))

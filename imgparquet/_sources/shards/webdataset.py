@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import count, product, takewhile
+from itertools import compress, count, product, takewhile
 from math import prod
 from typing import Any
 
 from imgparquet._build.chunk import Chunk, Doubt
+from imgparquet._build.known import Known
 from imgparquet._build.source import Listing, Origin, Request, Source
 from imgparquet._digests.fingerprint import digest
 from imgparquet._fs.folder import Folder, StorageOptions, Url
@@ -18,6 +19,7 @@ from imgparquet._fs.urls import open_folder
 from imgparquet._images.options import DEFAULT_MAX_PIXELS
 from imgparquet._read.threads import map_ahead
 from imgparquet._schema.unischema import Hint
+from imgparquet._sources.fetching import path_of
 from imgparquet._sources.image_chunks import ImageSettings, image_settings
 from imgparquet._sources.labels.classes import check_classes, load_classes, number_classes
 from imgparquet._sources.listing import files_at
@@ -88,9 +90,10 @@ class _WebDataset(Origin):
         layout = self._layout(shards)
         order = shuffled(shards, lambda shard: shard.file.url_of().rpartition("/")[2], self.settings.seed)
         cuts = Request(request.num_slices or len(order)).cut(len(order), seconds=0, output_bytes=0)
+        known = request.known.for_tasks() if request.known and request.known.column == "path" else None
         return Listing(
             slices=[order[cut.start : cut.stop] for cut in cuts],
-            read=_ShardChunks(self.settings, layout),
+            read=_ShardChunks(self.settings, layout, known),
             fingerprint={
                 "inputs": digest([(shard.file.url_of(), shard.size, shard.modified) for shard in shards]),
                 "labels": digest(layout.classes),
@@ -119,11 +122,16 @@ class _WebDataset(Origin):
 class _ShardChunks:
     settings: ImageSettings
     layout: SampleLayout
+    known: Known | None
 
     def __call__(self, shards: Sequence[Shard]) -> Iterator[Chunk]:
         columns = list(self.layout.columns.values())
         for shard in shards:
             for window in _read_ahead(shard):
+                if self.known:
+                    is_known = self.known.holds([path_of(key) for key, _ in window])
+                    yield Chunk({}, (), filtered=int(is_known.sum()))
+                    window = list(compress(window, ~is_known))
                 left_out: list[tuple[str, str]] = []
                 rows = self.layout.rows(shuffled(window, _key_of, self.settings.seed), left_out)
                 yield from decode_stream(self.settings, rows, columns)

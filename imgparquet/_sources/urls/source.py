@@ -7,11 +7,12 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
-from itertools import accumulate
+from itertools import accumulate, compress
 from math import ceil, inf, prod
 from typing import Any
 
 from imgparquet._build.chunk import Chunk
+from imgparquet._build.known import Known
 from imgparquet._build.source import MAX_SLICE_BYTES, Listing, Origin, Request, Source
 from imgparquet._check import column_name, flag, is_real, whole_number
 from imgparquet._digests.fingerprint import digest
@@ -135,9 +136,10 @@ class _Urls(Origin):
         spread = sorted({n * (count - 1) // (_STRANGERS - 1) for n in range(_STRANGERS)})
         strangers = [part for row in spread for part in _parts(pieces, starts, range(row, row + 1))]
         names = self._stored_names(table)
+        known = request.known.for_tasks() if request.known else None
         return Listing(
             slices=[_parts(pieces, starts, cut) for cut in cuts],
-            read=_UrlChunks(self.settings, self.web, table.url_column, names, strangers),
+            read=_UrlChunks(self.settings, self.web, table.url_column, names, strangers, known),
             fingerprint={
                 "inputs": digest(table.identity, table.url_column),
                 "image options": settings_digest(self.settings),
@@ -188,6 +190,7 @@ class _UrlChunks:
     url_column: str
     names: dict[str, str]  # by which the table's columns are stored
     strangers: list[TablePiece]  # single rows, to try when none of a task's own URLs answers
+    known: Known | None
 
     def __call__(self, pieces: list[TablePiece]) -> Iterator[Chunk]:
         from imgparquet._sources.urls.client import WebOptions
@@ -196,6 +199,11 @@ class _UrlChunks:
         rows = shuffled(
             (row for piece in pieces for row in self._rows(piece)), lambda row: row[1], self.settings.seed
         )
+        if self.known and self.known.column in (columns := ["path", *self.names.values()]):
+            keys = [[path, *values][columns.index(self.known.column)] for _, path, values in rows]
+            is_known = self.known.holds(keys, [path for _, path, _ in rows])
+            yield Chunk({}, (), filtered=int(is_known.sum()))
+            rows = list(compress(rows, ~is_known))
         strangers = cache(lambda: [url for piece in self.strangers for url, _, _ in self._rows(piece)])
         with closing(downloads([url for url, _, _ in rows], WebOptions(*self.web), strangers)) as files:
             images = ((path, data, values) for (_, path, values), data in zip(rows, files, strict=True))
