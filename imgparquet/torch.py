@@ -58,7 +58,7 @@ def loader(
         raise OptionError(f"loader takes no {name}. {_INSTEAD_OF[name]}")
     own = {name: reader_options.pop(name) for name in WORKER_OPTIONS if name in reader_options}
     own["num_workers"] = whole_number("num_workers", num_workers, 0)
-    reads_hdfs = any(source.folder.protocol == "hdfs" for source in view_of(ds).sources)
+    reads_hdfs = any(source.folder.protocol in ("hdfs", "viewfs") for source in view_of(ds).sources)
     if num_workers and own.get("multiprocessing_context") is None and reads_hdfs:
         own["multiprocessing_context"] = "spawn"  # its driver does not survive a fork
     course = Course(ds, reader_options)

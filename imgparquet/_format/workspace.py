@@ -84,6 +84,7 @@ def now() -> str:
 
 def new_workspace(folder: Folder, plan: dict[str, Any]) -> Workspace:
     workspace = Workspace(folder, new_id())
+    folder.check_may_delete(workspace.name())
     folder.write(workspace.name("plan.json"), json.dumps({**plan, "started": now()}).encode())
     return workspace
 

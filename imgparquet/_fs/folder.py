@@ -23,7 +23,7 @@ T = TypeVar("T")
 Url = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
-EXTRA_OF_PROTOCOL = {"s3": "s3", "s3a": "s3", "hdfs": "hdfs"}
+EXTRA_OF_PROTOCOL = {"s3": "s3", "s3a": "s3", "hdfs": "hdfs", "viewfs": "hdfs"}
 # These list a whole tree at once, and have no folders to make: making one would create a missing bucket.
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "abfss", "az")
 _CONCURRENT_REQUESTS = 32
@@ -44,6 +44,8 @@ class Folder:
     It holds a URL and options, and opens the filesystem per process, so it pickles.
     Transient failures are retried, and the rest raise NotFoundError or StorageError.
     """
+
+    may_hide_names = False  # whether a folder that cannot be listed looks empty
 
     def __init__(self, url: str, options: StorageOptions = None) -> None:
         self.url = url
@@ -205,6 +207,9 @@ class Folder:
         with suppress(NotFoundError):
             self._call("delete", name, self.fs.rm_file)
 
+    def check_may_delete(self, name: str) -> None:
+        """Fail now where the right to write in this folder comes without the right to delete."""
+
     def remove_tree(self, name: str) -> None:
         # File by file, because `rm` reads "*", "?" and "[" in a path as a pattern.
         self.each(self.remove, [f"{name}/{entry.name}" for entry in self.walk(name)])
@@ -242,9 +247,9 @@ class Folder:
             self.remove(trial)
             if not refused:
                 warnings.warn(
-                    f"The storage at {self.url_of()!r} ignores the condition that a new file's name be free. "
-                    "Writers agree through extra files instead, which holds only if its listings are up to date "
-                    "and none runs the first release of imgparquet. Otherwise, write one at a time.",
+                    f"The storage at {self.url_of()!r} ignores the condition that a new file's name be free, "
+                    "so this must be the only writer. Several try to agree through extra files, but can lose "
+                    "each other's rows if its listings lag or one runs the first release of imgparquet.",
                     ImgParquetWarning,
                     stacklevel=2,
                 )

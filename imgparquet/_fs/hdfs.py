@@ -1,4 +1,4 @@
-"""HDFS, through hdfs-native. Every use of that driver's and fsspec's private names is in this file."""
+"""HDFS and its ViewFs, through hdfs-native. Every use of that driver's and fsspec's private names is in this file."""
 
 import json
 import os
@@ -18,8 +18,8 @@ class HdfsFolder(Folder):
 
     def _connect(self) -> tuple[Any, str]:
         _refuse_if_forked(self.url_of())
-        driver = _hdfs_driver()
-        authority, _, path = self.url.removeprefix("hdfs://").partition("/")
+        driver = _hdfs_driver(self.protocol)
+        authority, _, path = self.url.partition("://")[2].partition("/")
         address = driver._get_kwargs_from_urls(f"hdfs://{authority}/")
         # Hadoop's settings are text, whatever they stand for.
         settings = {
@@ -78,10 +78,12 @@ class HdfsFolder(Folder):
 
 
 @cache  # fsspec shares connections per class
-def _hdfs_driver() -> Any:
+def _hdfs_driver(scheme: str = "hdfs") -> Any:
     from hdfs_native.fsspec import HdfsFileSystem
 
     class LiteralPaths(HdfsFileSystem):
+        protocol = scheme  # its class for viewfs differs in nothing else
+
         # The driver parses paths as URLs, which cuts names at "#" and "?".
         @classmethod
         def _strip_protocol(cls, path: str) -> str:
@@ -105,10 +107,9 @@ def _refuse_if_forked(url: str) -> None:
 
 
 def _hold_clients() -> None:
-    if base := getattr(sys.modules.get(_DRIVER), "HdfsFileSystem", None):
-        _never_freed.update(
-            fs.client for kind in (base, *base.__subclasses__()) for fs in list(kind._cache.values())
-        )
+    if base := getattr(sys.modules.get(_DRIVER), "BaseFileSystem", None):
+        kinds = [kind for driver in base.__subclasses__() for kind in (driver, *driver.__subclasses__())]
+        _never_freed.update(fs.client for kind in kinds for fs in list(kind._cache.values()))
 
 
 def _note_inheritance() -> None:

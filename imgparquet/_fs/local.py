@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice, takewhile
@@ -11,8 +12,9 @@ from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
 from imgparquet._fs.folder import Entry, Folder, as_text, draft_beside
+from imgparquet._fs.mounts import may_be_a_bucket
 from imgparquet._fs.retry import storage_error, with_retries
-from imgparquet.errors import ImgParquetError, NotFoundError
+from imgparquet.errors import ImgParquetError, ImgParquetWarning, NotFoundError
 
 if sys.platform != "win32":
     import fcntl
@@ -27,7 +29,9 @@ _NO_HARD_LINKS = (
     errno.EACCES,
     errno.EXDEV,
     errno.EINVAL,
+    errno.EIO,  # from rclone
 )
+_NO_RENAMES = (errno.ENOSYS, errno.ENOTSUP)  # as on Mountpoint for S3
 # A rival's claim is there, or the mount cannot rename folders.
 _CLAIM_REFUSED = (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMFILE)
 _WINDOWS_INVALID_NAME = 123
@@ -53,6 +57,9 @@ class _WrittenEarly:
 
 class LocalFolder(Folder):
     """Uses `os` itself: fsspec has no fsync or hard links, lists slowly, and takes long to import."""
+
+    _picks_no_winner = False  # among writers on several machines, as `_create` has found
+    _has_warned = False
 
     @property
     def protocol(self) -> str:
@@ -154,6 +161,18 @@ class LocalFolder(Folder):
     def write(self, name: str, data: bytes) -> None:
         self._call("write", name, lambda path: self._replace(path, data))
 
+    def create(self, name: str, data: bytes) -> bool:
+        created = super().create(name, data)
+        if self._picks_no_winner and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"The mount at {self.url_of()!r} cannot create a file only if its name is free, so this must be "
+                "the only writer. For several, use the URL of the storage behind it, such as s3://.",
+                ImgParquetWarning,
+                stacklevel=2,
+            )
+        return created
+
     def remove(self, name: str) -> None:
         with suppress(NotFoundError):
             self._call("delete", name, os.unlink)
@@ -188,7 +207,8 @@ class LocalFolder(Folder):
             except FileExistsError:
                 return False
             except OSError as error:
-                if error.errno not in _NO_HARD_LINKS:
+                # Other writers would go on linking, so a passing failure must not lead to a claim.
+                if error.errno not in _NO_HARD_LINKS or (error.errno == errno.EIO and _can_link(draft)):
                     raise
                 return self._create_by_claim(path, draft, data)
         return True
@@ -202,6 +222,7 @@ class LocalFolder(Folder):
 
         parent, name = os.path.split(path)
         ours, claim = draft_beside(path), f"{parent}/.claim-{name}"
+        self._picks_no_winner |= may_be_a_bucket(parent)
         os.mkdir(ours)
         try:
             os.replace(draft, f"{ours}/content")
@@ -210,6 +231,7 @@ class LocalFolder(Folder):
             shutil.rmtree(ours)
             if error.errno not in _CLAIM_REFUSED:
                 raise
+            self._picks_no_winner |= error.errno not in (errno.ENOTEMPTY, errno.EEXIST)
         winner = data
         with suppress(FileNotFoundError), open(f"{claim}/content", "rb") as file:
             winner = file.read()
@@ -223,10 +245,10 @@ class LocalFolder(Folder):
 
     def _replace(self, path: str, data: bytes) -> None:
         with self._draft(path, data) as draft:
-            os.replace(draft, path)
+            _rename(draft, path)
 
     def _move(self, source: str, target: str, size: int) -> None:
-        self._call("move", source, lambda path: os.replace(path, self._with_parent(self.path_of(target))))
+        self._call("move", source, lambda path: _rename(path, self._with_parent(self.path_of(target))))
 
     def _copy(self, source: str, target: str, size: int) -> None:
         import shutil
@@ -242,7 +264,7 @@ class LocalFolder(Folder):
                     with open(path, "rb") as original, open(draft, "wb") as file:
                         shutil.copyfileobj(original, file)
                         _flush_to_disk(file)
-                os.replace(draft, self.path_of(target))
+                _rename(draft, self.path_of(target))
             finally:
                 with suppress(FileNotFoundError):
                     os.unlink(draft)
@@ -269,6 +291,33 @@ class LocalFolder(Folder):
         finally:
             with suppress(FileNotFoundError):
                 os.unlink(draft)
+
+
+def _can_link(path: str) -> bool:
+    try:
+        os.link(path, trial := draft_beside(path))
+    except OSError:
+        return False
+    os.unlink(trial)
+    return True
+
+
+def _rename(source: str, target: str) -> None:
+    """A mount that cannot rename is a bucket, where a copy appears whole once it is closed."""
+    try:
+        return os.replace(source, target)
+    except OSError as error:
+        if error.errno not in _NO_RENAMES:
+            raise
+    import shutil
+
+    with open(source, "rb") as original:
+        with suppress(FileNotFoundError):
+            os.unlink(target)  # it may not allow overwriting either
+        with open(target, "wb") as file:
+            shutil.copyfileobj(original, file, 2**23)
+            _flush_to_disk(file)
+    os.unlink(source)
 
 
 def _flush_to_disk(file: IO[bytes]) -> None:

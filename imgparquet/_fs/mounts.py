@@ -26,10 +26,10 @@ def is_safe_to_map(path: str) -> bool:
     return kind not in _NETWORK_TYPES and ("fuse" not in kind or kind == "fuse.fuse-overlayfs")
 
 
-def is_remote_mount(path: str) -> bool:
-    """Whether other machines may write there too."""
+def may_be_a_bucket(path: str) -> bool:
+    """Such a mount renames by copying, and shows other machines' files late."""
     kind = mount_type(path)
-    return kind in _NETWORK_TYPES or ("fuse" in kind and kind not in _FUSE_OVER_A_DISK)
+    return "fuse" in kind and kind not in _FUSE_OVER_A_DISK
 
 
 def _type_on_linux(path: str) -> str:

@@ -1,26 +1,72 @@
 """S3, through s3fs, with as few requests as each operation needs."""
 
+import errno
 import os
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from imgparquet._fs.folder import Entry, Folder
+from imgparquet._fs.folder import Entry, Folder, draft_beside
+from imgparquet._fs.retry import DeniedError
 from imgparquet.errors import OptionError
 
 _CONNECTIONS = 128
 # botocore would allow 10 connections, and retry inside each of our retries, for minutes in all.
-_CLIENT_SETTINGS = {
-    "max_pool_connections": _CONNECTIONS,
-    "retries": {"total_max_attempts": 1},
-    "signature_version": "s3v4",  # what requests use anyway; signed URLs would get the retired version 2
-}
+_CLIENT_SETTINGS = {"max_pool_connections": _CONNECTIONS, "retries": {"total_max_attempts": 1}}
+_DRIVER_ATTEMPTS = 2  # s3fs would make five
+# Requests to ordinary buckets use this anyway, but their signed URLs would get the retired version 2.
+_SIGNATURE = {"signature_version": "s3v4"}
+_SIGNED_OTHERWISE = re.compile(r"arn:|[^/]*(--xa?-s3|\.mrap)(/|$)")  # S3 Express, and access points
 # A signed URL carries all that these say. Other options, on TLS or encryption say, need s3fs's own requests.
 _PLAIN_OPTIONS = {"key", "secret", "token", "profile", "anon", "endpoint_url", "region_name", "client_kwargs"}
 
 
 class S3Folder(Folder):
     _signed_urls_work: bool | None = None  # unknown until the first read
+    _takes_conditions = True
+
+    def stat(self, name: str = "") -> Entry | None:
+        """A policy on `folder/*` refuses a look at the bare name, and one that limits listing hides what is absent."""
+        if not name:
+            try:
+                if self._first_key(name, "/") is not None:
+                    return Entry(name, True, 0, 0)
+            except DeniedError:
+                with suppress(DeniedError):
+                    return super().stat(name)  # one file can be read without listing
+                raise
+            with suppress(DeniedError):
+                return super().stat(name)
+            return None
+        try:
+            return super().stat(name)
+        except DeniedError:
+            with suppress(DeniedError):
+                if self._first_key(name, "/") is not None:
+                    return Entry(name, True, 0, 0)
+                if self._first_key(name, "") != "":
+                    return None
+            raise
+
+    def check_may_delete(self, name: str) -> None:
+        try:
+            self.remove(draft_beside(f"{name}/"))  # S3 asks for the right even where there is no such file
+        except DeniedError as error:
+            raise DeniedError(
+                f"Nothing was written to {self.url_of()!r}, since these credentials may not delete there. "
+                "Writing needs s3:PutObject, and s3:DeleteObject to clear away its unfinished files."
+            ) from error.__cause__
+
+    def _first_key(self, name: str, ending: str) -> str | None:
+        """Return the rest of the first key that starts with this name and ending."""
+        bucket, _, key = self.path_of(name).partition("/")
+        request = {"Bucket": bucket, "Prefix": key and key + ending, "MaxKeys": 1, **self.fs.req_kw}
+        page = self._call("list", name, lambda _: self.fs.call_s3("list_objects_v2", **request))
+        return next(
+            (found["Key"].removeprefix(request["Prefix"]) for found in page.get("Contents", ())), None
+        )
 
     def walk(self, name: str = "") -> Iterator[Entry]:
         """Go page by page: `find` holds a large dict for every object, and starts over after a failure."""
@@ -50,10 +96,12 @@ class S3Folder(Folder):
     def _get(self, path: str, start: int | None, end: int | None) -> bytes:
         """Fetch a signed URL where that works: reads wait on CPU time, and s3fs takes nearly twice as much."""
         is_simple_range = (start or 0) >= 0 and (end is None or (start or 0) < end)
-        tries_url = is_simple_range and self._signed_urls_work is not False
+        tries_url = (
+            is_simple_range and self._signed_urls_work is not False and not _SIGNED_OTHERWISE.match(path)
+        )
         if tries_url:
             url = self.fs.url(path)
-            is_plain = self._signed_urls_work or _is_plain(url, self.options)
+            is_plain = self._signed_urls_work or _is_plain(url, self._all_options())
             if is_plain and (data := _fetch(url, start, end)) is not None:
                 self._signed_urls_work = True
                 return data
@@ -64,7 +112,29 @@ class S3Folder(Folder):
         return data
 
     def _create(self, path: str, data: bytes) -> bool:
-        return self._put_if_absent(path, data)
+        created = self._put_conditionally(path, data)
+        return super()._create(path, data) if created is None else created
+
+    def _put_if_absent(self, path: str, data: bytes) -> bool:
+        if (created := self._put_conditionally(path, data)) is None:
+            self.fs.pipe_file(path, data)
+        return created is not False
+
+    def _put_conditionally(self, path: str, data: bytes) -> bool | None:
+        """Return None, having written nothing, if the server answers that it lacks this."""
+        try:
+            return super()._put_if_absent(path, data) if self._takes_conditions else None
+        except OSError as error:
+            reply = getattr(error.__cause__, "response", {}).get("ResponseMetadata", {})
+            if error.errno != errno.ENOSYS and reply.get("HTTPStatusCode") != 501:
+                raise
+        self._takes_conditions = False
+        return None
+
+    def _all_options(self) -> dict[str, Any]:
+        from fsspec.config import conf
+
+        return {**conf.get("s3", {}), **conf.get("s3a", {}), **self.options}
 
     def _connect(self) -> tuple[Any, str]:
         import fsspec
@@ -72,9 +142,13 @@ class S3Folder(Folder):
         path = self.url.partition("://")[2]
         if not path.partition("/")[0]:
             raise OptionError("it names no bucket, as s3://bucket/folder does")
-        settings = {**_CLIENT_SETTINGS, **(self.options.get("config_kwargs") or {})}
-        options = {**self.options, "config_kwargs": settings, "use_listings_cache": False}
-        return fsspec.filesystem("s3", **options), path
+        settings = _CLIENT_SETTINGS | ({} if _SIGNED_OTHERWISE.match(path) else _SIGNATURE)
+        settings |= self._all_options().get("config_kwargs") or {}
+        fs = fsspec.filesystem(
+            "s3", **self.options | {"config_kwargs": settings, "use_listings_cache": False}
+        )
+        fs.retries = _DRIVER_ATTEMPTS
+        return fs, path
 
 
 def _is_plain(url: str, options: dict[str, Any]) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from imgparquet._fs.folder import EXTRA_OF_PROTOCOL, Folder, StorageOptions, Url
 from imgparquet._fs.hdfs import HdfsFolder
+from imgparquet._fs.http import HttpFolder
 from imgparquet._fs.local import LocalFolder
 from imgparquet._fs.names import METADATA
 from imgparquet._fs.s3 import S3Folder
@@ -32,8 +33,10 @@ def open_folder(url: Url, storage_options: StorageOptions = None) -> Folder:
         return CachedFolder(text, storage_options)
     scheme, _, rest = text.partition("://")
     if scheme.lower() in EXTRA_OF_PROTOCOL and "://" not in rest:
-        kind = HdfsFolder if scheme.lower() == "hdfs" else S3Folder
+        kind = HdfsFolder if EXTRA_OF_PROTOCOL[scheme.lower()] == "hdfs" else S3Folder
         return kind(f"{scheme.lower()}://{rest}", storage_options)
+    if scheme in ("http", "https"):
+        return HttpFolder(text, storage_options)
     return Folder(text, storage_options)
 
 
@@ -56,11 +59,16 @@ class CachedFolder(Folder):
     remove = _past_the_cache("remove")
     remove_tree = _past_the_cache("remove_tree")
     remove_if_empty = _past_the_cache("remove_if_empty")
+    check_may_delete = _past_the_cache("check_may_delete")
     sync = _past_the_cache("sync")
 
     def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
         is_metadata = METADATA in name.split("/")
         return self._stored.read(name, start, end) if is_metadata else super().read(name, start, end)
+
+    @property
+    def may_hide_names(self) -> bool:  # type: ignore[override]
+        return self._stored.may_hide_names
 
     def uncached(self) -> Folder:
         return self._stored.uncached()

@@ -28,7 +28,7 @@ _LEAST_WINDOW_BYTES = 2**22
 _TOLERATED_REREADS = 3
 _SAMPLED_WINDOWS = 16
 _WORTH_A_REQUEST = 2**15  # bytes
-_MAX_GATHERED_BYTES = 2**36
+_MAX_GATHERED_RUNS = 128  # a spill's own records grow with the square of this
 
 
 class Pacing:
@@ -118,8 +118,8 @@ def with_scattered_rows_gathered(plan: Plan, loader: RowLoader | MembersLoader, 
         return plan
     if view.row_bytes >= _WORTH_A_REQUEST and loader.is_direct(int(view.rows.at(starts[:1])[0])):
         return plan
-    rows = min(_MAX_GATHERED_BYTES, _free_temporary_bytes() // (4 * readers)) // view.row_bytes
-    return replace(plan, shuffle=replace(plan.shuffle, window=max(window, rows)))
+    most = min(_MAX_GATHERED_RUNS * window_limit(plan), _free_temporary_bytes() // (4 * readers))
+    return replace(plan, shuffle=replace(plan.shuffle, window=max(window, most // view.row_bytes)))
 
 
 def _free_temporary_bytes() -> int:

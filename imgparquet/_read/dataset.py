@@ -17,6 +17,7 @@ from imgparquet._format.snapshot import Snapshot
 from imgparquet._fs.folder import Folder, StorageOptions, Url
 from imgparquet._fs.globs import has_wildcard
 from imgparquet._fs.names import METADATA
+from imgparquet._fs.retry import DeniedError
 from imgparquet._fs.urls import open_folder
 from imgparquet._read.io.columns import rows_of
 from imgparquet._read.io.row_groups import RowGroups
@@ -317,7 +318,13 @@ def _places(url: Any, storage_options: StorageOptions) -> list[Folder]:
 def _find_snapshot(folder: Folder, number: int | str | None) -> Snapshot:
     url, local_path = folder.url_of(), folder.local_path()
     is_file = local_path is not None and os.path.isfile(local_path)
-    if is_file or not (newest := newest_number(folder)):
+    try:
+        newest = 0 if is_file else newest_number(folder)
+    except DeniedError:
+        if (own := folder.stat()) is None or own.is_folder:
+            raise
+        is_file, newest = True, 0  # which needs no listing
+    if not newest:
         if not is_file and folder.stat(METADATA):
             raise NotFoundError(
                 f"{url!r} cannot be read yet: no build has committed there. "

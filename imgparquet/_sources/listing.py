@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from imgparquet._fs.folder import Entry, Folder, StorageOptions
 from imgparquet._fs.globs import files_in, has_wildcard, matches_of
 from imgparquet._fs.names import has_image_extension, is_archive, is_image
+from imgparquet._fs.retry import without_secrets
 from imgparquet._fs.urls import open_folder
 from imgparquet._images.options import IMAGE_EXTENSIONS
 from imgparquet._sources.fetching import File, FileFetcher, Found
@@ -148,7 +149,17 @@ def _find_listed(places: Sequence[Folder], levels: int) -> tuple[Folder, Found]:
         return list(files_in(base, entry))
 
     entries = {entry.name: entry for entries in base.each(look_at, urls) for entry in entries}
-    return base, Found(FileFetcher(base), files_of(entries.values()), ignored=len(places) - len(urls))
+    found = Found(FileFetcher(base), files_of(entries.values()), ignored=len(places) - len(urls))
+    listed = (url.removeprefix(prefix) for url in urls if not has_image_extension(url))
+    # A label file that a glob has swept up is plainly no image, but a web address seldom says what it holds.
+    is_web = base.protocol in ("http", "https")
+    if unknown := [name for name in listed if name in entries and (is_web or not os.path.splitext(name)[1])]:
+        more = f" and {len(unknown) - 1:,} more" if len(unknown) > 1 else ""
+        found.notes.append(
+            f"Ignored the listed {without_secrets(base.url + '/' + unknown[0]).rpartition('/')[2]!r}{more}, for lack "
+            "of an image's extension. Rename such files, or give web addresses to from_urls."
+        )
+    return base, found
 
 
 def _find_matches(pattern: Folder) -> tuple[Folder, Found]:

@@ -8,10 +8,11 @@ from support import ROOT
 
 NO_SHARED_FOLDER = "needs the outside test files in ../shared/data"
 
+_SERVED = ("s3", "hdfs", "azure", "gcs", "rclone", "exfat")
 _FIXTURES_BY_MARKER = {
     "service": {
         "minio",
-        "hdfs",
+        *_SERVED[1:],
         "petastorm_python",
         "datasets_python",
         "img2dataset_python",
@@ -37,7 +38,7 @@ def pytest_collection_modifyitems(items):
         fixtures = set(item.fixturenames)
         # These parameters name a fixture that is asked for only once the test has started.
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if any(parameters.get(name) in ("s3", "hdfs") for name in ("place", "backend")):
+        if any(parameters.get(name) in _SERVED for name in ("place", "any_place", "backend")):
             item.add_marker("service")
         for marker, needs in _FIXTURES_BY_MARKER.items():
             if fixtures & needs:

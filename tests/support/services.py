@@ -4,6 +4,7 @@
 context manager, which the benchmarks use. Servers listen on 127.0.0.1 only, on free ports.
 """
 
+import base64
 import os
 import secrets
 import shutil
@@ -24,12 +25,16 @@ from support import TESTS
 TOOLS = Path(os.environ.get("IMGPARQUET_TOOLS", TESTS.parent / ".tools")).resolve()
 MINIO = TOOLS / "minio/bin/minio"
 HADOOP_JARS = TOOLS / "hadoop/jars"
+AZURITE = TOOLS / "azurite/node_modules/.bin/azurite-blob"
+GCS_PYTHON = TOOLS / "gcs/bin/python"
 LOOPBACK = "127.0.0.1"
 STARTUP_SECONDS = 180
 
 # Set on import, so that every child process inherits it and nothing looks beyond this machine.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
     SPARK_LOCAL_IP=LOOPBACK,
     SPARK_LOCAL_HOSTNAME="localhost",
     NO_ALBUMENTATIONS_UPDATE="1",
@@ -53,8 +58,8 @@ class Place:
 
     @property
     def fs(self):
-        # s3fs caches listings, which would hide what the code under test has written.
-        uncached = {"use_listings_cache": False} if self.url.startswith("s3://") else {}
+        # These drivers cache listings, which would hide what the code under test has written.
+        uncached = {"use_listings_cache": False} if self.url.startswith(("s3://", "az://", "gs://")) else {}
         return fsspec.url_to_fs(self.url, **uncached, **self.storage_options)[0]
 
     @property
@@ -128,6 +133,76 @@ def minio_server(folder):
         bucket = Place("s3://bucket", {"endpoint_url": f"http://{address}", "key": key, "secret": secret})
         bucket.fs.mkdir(bucket.path)
         yield bucket
+
+
+@contextmanager
+def azurite_server(folder):
+    """Run Microsoft's emulator of Azure Blob Storage, and give the `Place` of an empty container."""
+    port, key = free_port(), base64.b64encode(secrets.token_bytes(32)).decode()
+    command = [AZURITE, "--blobHost", LOOPBACK, "--blobPort", str(port), "--inMemoryPersistence", "--silent"]
+    command += ["--disableTelemetry", "--skipApiVersionCheck"]
+    env = {"AZURITE_ACCOUNTS": f"imgparquet:{key}"}
+    with running(command, folder / "azurite.log", until=lambda: accepts_connections(port), env=env):
+        connection = (
+            f"AccountName=imgparquet;AccountKey={key};BlobEndpoint=http://{LOOPBACK}:{port}/imgparquet"
+        )
+        container = Place("az://container", {"connection_string": connection})
+        container.fs.mkdir(container.path)
+        yield container
+
+
+@contextmanager
+def gcs_server(folder):
+    """Run an emulator of Google Cloud Storage, which ignores preconditions, and give the `Place` of a bucket."""
+    port = free_port()
+    command = [GCS_PYTHON, "-m", "gcp_storage_emulator", "start", "--host", LOOPBACK, "--port", str(port)]
+    command += ["--in-memory", "--default-bucket", "bucket"]
+    with running(command, folder / "gcs.log", until=lambda: accepts_connections(port)):
+        options = {"token": "anon", "project": "imgparquet", "endpoint_url": f"http://{LOOPBACK}:{port}"}
+        yield Place("gs://bucket", options)
+
+
+@contextmanager
+def mounted(command, point, env=None):
+    """Run a FUSE program in the foreground until the block ends, and give the `Place` that it mounts."""
+    point.mkdir()
+    try:
+        with running([*command, point], point.with_suffix(".log"), until=point.is_mount, env=env):
+            yield Place(str(point))
+    finally:
+        # Lazily, since a failed test may still hold a file.
+        subprocess.run(["fusermount3", "-u", "-z", "-q", point], check=False)
+
+
+def rclone_mount(folder, bucket):
+    """Mount a `Place` on MinIO, with rclone's default settings."""
+    options = bucket.storage_options
+    env = {
+        "RCLONE_CONFIG": str(folder / "rclone.conf"),
+        "RCLONE_CACHE_DIR": str(folder / "cache"),
+        "RCLONE_S3_PROVIDER": "Minio",
+        "RCLONE_S3_ENV_AUTH": "false",
+        "RCLONE_S3_ENDPOINT": options["endpoint_url"],
+        "RCLONE_S3_ACCESS_KEY_ID": options["key"],
+        "RCLONE_S3_SECRET_ACCESS_KEY": options["secret"],
+        "AWS_CA_BUNDLE": "",  # rclone cannot start with one
+    }
+    return mounted(["rclone", "mount", f":s3:{bucket.path}"], folder / "rclone", env)
+
+
+@contextmanager
+def exfat_mount(folder):
+    """Mount an empty exFAT disk, which ignores letter case and has no hard links. This needs root."""
+    image = folder / "exfat.img"
+    with image.open("wb") as file:
+        file.truncate(2**28)
+    subprocess.run(["mkfs.exfat", image], check=True, capture_output=True)
+    device = subprocess.check_output(["losetup", "--find", "--show", image], text=True).strip()
+    try:
+        with mounted(["mount.exfat-fuse", "-d", device], folder / "exfat") as place:
+            yield place
+    finally:
+        subprocess.run(["losetup", "--detach", device], check=True)
 
 
 def write_hadoop_settings(folder, url):
@@ -209,6 +284,13 @@ def require(tool):
     return str(found)
 
 
+def require_fuse(program):
+    require(program)
+    require("fusermount3")
+    if not os.access("/dev/fuse", os.W_OK):
+        pytest.skip("needs /dev/fuse")
+
+
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
     pytest.importorskip("s3fs")
@@ -224,6 +306,38 @@ def hdfs(tmp_path_factory):
     require(HADOOP_JARS)
     with hdfs_server(tmp_path_factory.mktemp("hdfs")) as root:
         yield root
+
+
+@pytest.fixture(scope="session")
+def azure(tmp_path_factory):
+    pytest.importorskip("adlfs")
+    require(AZURITE)
+    with azurite_server(tmp_path_factory.mktemp("azure")) as container:
+        yield container
+
+
+@pytest.fixture(scope="session")
+def gcs(tmp_path_factory):
+    pytest.importorskip("gcsfs")
+    require(GCS_PYTHON)
+    with gcs_server(tmp_path_factory.mktemp("gcs")) as bucket:
+        yield bucket
+
+
+@pytest.fixture(scope="session")
+def rclone(tmp_path_factory, minio):
+    require_fuse("rclone")
+    with rclone_mount(tmp_path_factory.mktemp("mount"), minio.new_folder()) as place:
+        yield place
+
+
+@pytest.fixture(scope="session")
+def exfat(tmp_path_factory):
+    require_fuse("mount.exfat-fuse")
+    if not os.access("/dev/loop-control", os.W_OK):
+        pytest.skip("needs a loop device, and so root")
+    with exfat_mount(tmp_path_factory.mktemp("mount")) as place:
+        yield place
 
 
 @pytest.fixture(scope="session")
@@ -290,3 +404,11 @@ def hdfs_place(hdfs):
 def place(request):
     """An empty folder on each kind of storage in turn."""
     return request.getfixturevalue(f"{request.param}_place")
+
+
+@pytest.fixture(params=["local", "s3", "hdfs", "azure", "gcs", "rclone", "exfat"])
+def any_place(request):
+    """Like `place`, with the emulators and the mounts as well."""
+    return request.getfixturevalue(
+        {"local": "local_place", "s3": "minio"}.get(request.param, request.param)
+    ).new_folder()

@@ -65,6 +65,14 @@ def test_eight_racing_appends_all_commit_once(place, old):
     assert_no_litter(place)
 
 
+@pytest.mark.filterwarnings("ignore:.*must be the only writer")
+@pytest.mark.parametrize("backend", ["azure", "gcs", "exfat"])
+def test_racing_appends_all_commit_on_the_emulators_and_on_exfat(backend, request):
+    place = request.getfixturevalue(backend).new_folder()
+    assert race(place, "append", writers=4) == [None] * 4
+    assert ids_in(place) == list(range(8))
+
+
 def test_eight_racing_appends_need_no_hard_links(local_place, monkeypatch):
     def refuse(source, target):
         raise OSError(errno.ENOTSUP, "Operation not supported")

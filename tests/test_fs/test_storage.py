@@ -1,4 +1,4 @@
-"""The same promises on a local disk, S3 and HDFS, and clear errors when storage is out of reach."""
+"""The same promises on every kind of storage, and clear errors when storage is out of reach."""
 
 import gzip
 import json
@@ -31,6 +31,8 @@ from imgparquet._fs import hdfs
 from imgparquet._fs.urls import open_folder
 from imgparquet.errors import AlreadyExistsError, MissingExtraError, NotFoundError, OptionError, StorageError
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*must be the only writer")
+
 ODD = "a#b?c%20d=e [f]*+&é"
 
 
@@ -51,7 +53,8 @@ def assert_holds_the_photos(ds, photos):
     np.testing.assert_array_equal(rows["image"], expected)
 
 
-def test_create_append_and_overwrite_keep_partitions_and_credentials_apart(place):
+def test_create_append_and_overwrite_keep_partitions_and_credentials_apart(any_place):
+    place = any_place
     write([0, 1, 2], place, partition_by="odd")
     write([3, 4], place, mode="append")
     assert ids_in(place) == [0, 1, 2, 3, 4]
@@ -65,27 +68,47 @@ def test_create_append_and_overwrite_keep_partitions_and_credentials_apart(place
     assert place.storage_options.get("secret", place.url).encode() not in stored
 
 
-def test_odd_names_are_taken_literally_in_sources_destinations_and_partitions(place, photos):
+def test_odd_names_are_taken_literally_in_sources_destinations_and_partitions(any_place, photos):
+    place = any_place
     options, data = {"storage_options": place.storage_options}, (photos / "cat/cat-000.jpg").read_bytes()
-    folder, names = open_folder(place.url, place.storage_options), [f"{ODD}/{ODD}.jpg", "plain/a#1.jpg"]
+    forbidden = dict.fromkeys(map(ord, "?*" if "/exfat/" in place.url else ""))
+    name_of_odd, inputs = ODD.translate(forbidden), "in#?%=".translate(forbidden)
+    folder = open_folder(place.url, place.storage_options)
+    names = [f"{name_of_odd}/{name_of_odd}.jpg", "plain/a#1.jpg"]
     for name in names:
-        folder.write(f"in#?%=/{name}", data)
-    neighbour, odd = inside(place, "a"), inside(place, ODD)
+        folder.write(f"{inputs}/{name}", data)
+    neighbour, odd = inside(place, "a"), inside(place, name_of_odd)
     write([7], neighbour)
 
-    source = ip.from_images(place.join("in#?%="), size=8, shuffle=False, **options)
+    source = ip.from_images(place.join(inputs), size=8, shuffle=False, **options)
     source = source.map(lambda row: {**row, "kind": row["path"]})
     for mode in ("create", "overwrite"):
         ds = write(source, odd, mode=mode, partition_by="kind")
     assert ds[:]["kind"].tolist() == ds[:]["path"].tolist() == names
     np.testing.assert_array_equal(ds[0]["image"], ip.decode_image(data, size=8))
     assert facts("verify", odd)["ok"]
-    assert len(list(folder.walk(ODD))) == 4  # two snapshots and two data files
-    assert sorted(entry.name for entry in folder.entries()) == ["a", ODD, "in#?%="]
+    assert len(list(folder.walk(name_of_odd))) == 4  # two snapshots and two data files
+    assert sorted(entry.name for entry in folder.entries()) == ["a", name_of_odd, inputs]
     assert ids_in(neighbour) == [7]
 
 
-def test_a_destination_that_is_a_file_is_refused(place):
+def test_a_build_killed_at_its_commit_is_resumed(any_place):
+    write([0, 1], any_place)
+    kill(lambda: write([2, 3], any_place, mode="append"), is_commit)
+    assert ids_in(any_place) == [0, 1]
+    write([2, 3], any_place, mode="append", resume=True)
+    assert ids_in(any_place) == [0, 1, 2, 3]
+
+
+def test_an_edit_keeps_the_earlier_rows_readable(any_place):
+    before = write(range(4), any_place)
+    ip.delete_rows(before.where([("id", "==", 1)]), scheduler="sync")
+    assert (ids_in(any_place), before[:]["id"].tolist()) == ([0, 2, 3], [0, 1, 2, 3])
+    assert facts("verify", any_place)["ok"]
+
+
+def test_a_destination_that_is_a_file_is_refused(any_place):
+    place = any_place
     place.fs.pipe_file(f"{place.path}/taken", b"mine")
     with pytest.raises(AlreadyExistsError, match="is a file"):
         write([0], inside(place, "taken"), mode="overwrite")
@@ -284,7 +307,8 @@ def test_a_password_or_signature_in_a_url_stays_out_of_messages():
     assert "hunter2" not in str(caught.value)
 
 
-def test_verify_names_each_damaged_or_missing_file(place):
+def test_verify_names_each_damaged_or_missing_file(any_place):
+    place = any_place
     write(range(10), place, num_files=5)
     assert "Sound: 5 files, 10 rows" in run("verify", place).stdout
     names = [name for name in files_in(place) if name.endswith(".parquet")]
@@ -305,7 +329,8 @@ def test_verify_names_each_damaged_or_missing_file(place):
         assert word in problem["problem"]
 
 
-def test_info_lists_unfinished_builds_and_vacuum_deletes_what_its_dry_run_named(place):
+def test_info_lists_unfinished_builds_and_vacuum_deletes_what_its_dry_run_named(any_place):
+    place = any_place
     kill(lambda: write([8, 9], place), is_commit)
     assert "No build has committed" in run("info", place).stdout
     write([0, 1], place)

@@ -83,6 +83,12 @@ def test_the_sampling_benchmark_times_and_plans(tmp_path, shared_data):
 
 
 @pytest.mark.slow
+def test_the_growth_benchmark_runs_a_read_and_a_build_at_both_sizes(tmp_path, shared_data):
+    report = run_benchmark("growth.py", tmp_path, shared_data, "--only", "permuted", "originals")
+    assert "A permuted subset" in report and "Originals" in report
+
+
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_every_feed(tmp_path, shared_data, vision_python):
     small = ["--device=cpu", "--batch-size=2", "--steps=1", "--models=resnet18"]
     assert "gpu_decode" in run_benchmark("gpu.py", tmp_path, shared_data, *small, python=vision_python)

@@ -39,9 +39,9 @@ def s3(local, minio):
     return place
 
 
-def test_every_filesystem_gives_the_same_batches(local, place):
-    upload(local[0], place)
-    ds, options = open_place(place), {"batch_size": 7, "shuffle": True, "window_mb": 3}
+def test_every_filesystem_gives_the_same_batches(local, any_place):
+    upload(local[0], any_place)
+    ds, options = open_place(any_place), {"batch_size": 7, "shuffle": True, "window_mb": 3}
     for verify in (False, True):
         batches = list(ds.reader(verify=verify, **options))
         assert ids_of(batches) == ids_of(local[1].reader(**options))

@@ -75,21 +75,21 @@ class Cells:
 
     def packed(self, indices: np.ndarray) -> tuple[Any, Callable[..., "Cells"]]:
         """Return these cells as arguments that pickle, and what makes cells of those again."""
-        cells = self.select(indices).detached()
+        cells = self.detached(indices)
         starts = cells._addresses - address_of(cells._buffers[0])
         return (np.asarray(cells._buffers[0]), starts, cells._sizes), partial(Cells.inside, self._field)
 
     def select(self, indices: np.ndarray) -> "Cells":
         return Cells(self._field, self._buffers, self._addresses[indices], self._sizes[indices])
 
-    def detached(self) -> "Cells":
+    def detached(self, indices: np.ndarray | slice = slice(None)) -> "Cells":
         """Return a copy that holds these cells' bytes and no others."""
-        sizes = np.maximum(self._sizes, 0)
+        sizes = self.weights(indices)
         if 0 < sizes[0] < _LARGE_CELL and (sizes == sizes[0]).all():
-            data = records(self._memory, 0, int(sizes[0]))[self._offsets].view(np.uint8)
+            data = records(self._memory, 0, int(sizes[0]))[self._offsets[indices]].view(np.uint8)
         else:
-            data = np.frombuffer(b"".join(cell or b"" for cell in self.stored(slice(None))), np.uint8)
-        return Cells.inside(self._field, data, np.cumsum(sizes) - sizes, self._sizes)
+            data = np.frombuffer(b"".join(cell or b"" for cell in self.stored(indices)), np.uint8)
+        return Cells.inside(self._field, data, np.cumsum(sizes) - sizes, self._sizes[indices])
 
     def stored(self, indices: np.ndarray | slice) -> list[memoryview | None]:
         """Return undecoded cells, which are valid only as long as this object lives."""
@@ -120,9 +120,10 @@ class Cells:
     @cached_property
     def _memory(self) -> np.ndarray:
         """All memory from the first buffer to the last. What lies between them must never be touched."""
-        ends = [address_of(buffer) + len(buffer) for buffer in self._buffers]
-        first = min(self._buffers, key=address_of)
-        return as_strided(first, (max(ends) - address_of(first),), (1,), writeable=False)
+        starts = list(map(address_of, self._buffers))
+        end = max(start + len(buffer) for start, buffer in zip(starts, self._buffers, strict=True))
+        first = self._buffers[starts.index(min(starts))]
+        return as_strided(first, (end - min(starts),), (1,), writeable=False)
 
     @cached_property
     def _offsets(self) -> np.ndarray:

@@ -127,6 +127,7 @@ class RowLoader:
             return (self._reading.map(load, [one])[0] for one in wanted)
         if limit is None:
             return iter(self._reading.map(load, wanted))
+        ahead = max(limit // 2, _LEAST_BYTES_ON_THE_WAY)
         takes_cells = is_direct and not getattr(fetcher, "takes_whole_chunks", False)
 
         def cost(one: tuple[int, np.ndarray]) -> int:
@@ -137,9 +138,10 @@ class RowLoader:
                 if holder
                 for field in fields
             )
-            return min(size, rows * (size // file.row_groups[number] + CELL_GAP)) if takes_cells else size
+            size = min(size, rows * (size // file.row_groups[number] + CELL_GAP)) if takes_cells else size
+            return max(size, ahead // (2 * self._threads))  # more would only wait, once they are loaded
 
-        return self._reading.map_ahead(load, wanted, max(limit // 2, _LEAST_BYTES_ON_THE_WAY), cost)
+        return self._reading.map_ahead(load, wanted, ahead, cost)
 
     def _layout(self, fetcher: AnyFetcher, file: DataFile) -> Layout:
         layout = self._source.recent.get(file.path)

@@ -7,7 +7,7 @@ import pickle
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import IO, Any, NamedTuple
 
@@ -18,9 +18,9 @@ from imgparquet._fs.retry import temporary_file_error
 from imgparquet._read.io.columns import Loaded
 from imgparquet.errors import ImgParquetWarning
 
-_SECTIONS_PER_LIMIT = 6
+_SECTIONS_PER_LIMIT = 4
 _SECTIONS_KEPT = 2
-_LEAST_BLOCK_BYTES = 2**15
+_LEAST_BLOCK_BYTES = 2**16
 
 
 class HeldRows(NamedTuple):
@@ -67,6 +67,7 @@ class SpilledRows:
         self._section_bytes, self._added = max(1, limit // _SECTIONS_PER_LIMIT), 0
         self._blocks: list[_Block] = []
         self._sections: dict[int, tuple[Loaded, np.ndarray]] = {}
+        self._unpacked: dict[int, Loaded] = {}
         self._file: IO[bytes] | None = None
         self._can_write, self._lock = True, threading.Lock()
 
@@ -106,17 +107,18 @@ class SpilledRows:
         return loaded, indices[start - first : stop - first]
 
     def _load(self, start: int, stop: int) -> tuple[Loaded, np.ndarray]:
-        blocks = list(self._blocks_of(start, stop))
-        turns = np.concatenate([block.turns for block in blocks])
+        # A block that reaches past the rows loaded last is still there.
+        known = self._unpacked
+        self._unpacked = {
+            n: known.get(n) or self._read(self._blocks[n]) for n in self._blocks_of(start, stop)
+        }
+        turns = np.concatenate([self._blocks[number].turns for number in self._unpacked])
         order = np.argsort(turns)
         first = int(turns[order].searchsorted(start))
-        return Loaded.joined([self._read(block) for block in blocks]), order[first : first + stop - start]
+        return Loaded.joined(list(self._unpacked.values())), order[first : first + stop - start]
 
-    def _blocks_of(self, start: int, stop: int) -> Iterator[_Block]:
-        for number in np.flatnonzero((self._firsts < stop) & (self._lasts >= start)).tolist():
-            block = self._blocks[number]
-            if block.turns[block.turns.searchsorted(start)] < stop:
-                yield block
+    def _blocks_of(self, start: int, stop: int) -> list[int]:
+        return np.flatnonzero((self._firsts < stop) & (self._lasts >= start)).tolist()
 
     def _write(self, data: pa.Buffer) -> tuple[int, int] | pa.Buffer:
         from tempfile import TemporaryFile
