@@ -89,7 +89,7 @@ class Sidecar(Attachment):
         if isinstance(given, ImageError):
             raise ImageError(f"{name} is unusable: {given}")
         try:
-            text = re.sub(r"\r\n?", "\n", decode_text(given, name)).rstrip("\n")
+            text = re.sub(r"\r\n?", "\n", decode_text(given, name)).rstrip()
             if self.suffix.lower().endswith(".json"):
                 json.loads(text)
         except SourceError as error:

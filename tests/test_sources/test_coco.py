@@ -159,6 +159,31 @@ def test_polygons_and_both_kinds_of_run_lengths_give_the_masks_of_pycocotools(tm
     assert np.array_equal(row["masks"], expected)
 
 
+def test_a_polygon_that_would_exhaust_memory_rejects_its_image(tmp_path):
+    lists = {
+        "images": [image_entry(), image_entry(2)],
+        "annotations": [annotation(segmentation=[[0, 0, 1e6, 9] * 50])],
+    }
+    ds, _ = built(ip.from_coco(*coco_set(tmp_path, **lists), masks=True), tmp_path / "out")
+    assert "longer than the limit" in ds.rejected()[0]["reason"]
+
+
+@pytest.mark.framework
+@pytest.mark.slow
+def test_the_loader_gives_each_image_its_boxes(tmp_path):
+    pytest.importorskip("torch")
+    from imgparquet.torch import loader
+
+    source = ip.from_coco(
+        *coco_set(tmp_path, images=[image_entry(), image_entry(2)]), masks=True, shuffle=False
+    )
+    (batch,) = loader(
+        write(source, tmp_path / "out"), batch_size=2, crop=ip.CenterCrop(40), normalize="imagenet"
+    )
+    assert batch["image"].shape == (2, 3, 40, 40)
+    assert [boxes.tolist() for boxes in batch["boxes"]] == [[[4, 4, 24, 20]], []]
+
+
 def test_a_box_or_a_segmentation_may_be_absent(tmp_path):
     annotations = [annotation(segmentation=[]), annotation(bbox=None)]
     ds, said = built(ip.from_coco(*coco_set(tmp_path, annotations=annotations), masks=True), tmp_path / "out")
@@ -200,6 +225,7 @@ def test_a_namesake_in_another_folder_is_not_taken(tmp_path):
             ["cat (0)", "cat"],
         ),
         ([{"id": 3, "name": "crane"}, {"id": 1, "name": "crane"}], ["0", "crane (1)", "2", "crane (3)"]),
+        ([{"id": 1, "name": "cafe\u0301\u00a0noir"}, {"id": 2, "name": None}], ["0", "café noir", "2"]),
         ([{"id": 1, "name": "0"}, {"id": 2, "name": 1}], ["0 (0)", "0", "1"]),
         ([{"id": 1, "name": "cat"}, {"id": 10**9, "name": "dog"}], None),
     ],
@@ -340,6 +366,15 @@ def test_the_command_still_takes_only_the_images_when_told(tmp_path):
     )
 
 
+def test_stray_files_do_not_make_a_set_of_plain_images(tmp_path, photos):
+    (photos / "classes.txt").write_text("cat\ndog")
+    (photos / "settings.yaml").write_text("camera: left")
+    (photos / "info.json").write_text('{"images": 40}')
+    (photos / "gone.xml").symlink_to("nowhere")
+    run("build", photos, tmp_path / "out", "--scheduler=sync", "--size=8")
+    assert list(ip.open_dataset(tmp_path / "out").schema.fields) == ["image", "path"]
+
+
 def test_only_masks_need_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pycocotools", None)
     assert rows_of(ip.from_coco(*coco_set(tmp_path)))[0]["boxes"].tolist() == [BOX]
@@ -348,8 +383,8 @@ def test_only_masks_need_the_extra(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_other_processes_build_the_same_rows(tmp_path):
+def test_a_cluster_builds_the_same_rows(tmp_path, dask_cluster):
     images = [image_entry(number) for number in range(6)]
     source = ip.from_coco(*coco_set(tmp_path, images=images), masks=True)
-    ds = write(source, tmp_path / "out", scheduler="processes", workers=2, num_files=3)
+    ds = write(source, tmp_path / "out", scheduler=dask_cluster, num_files=3)
     assert [len(masks) for masks in ds[:]["masks"]] == [0, 1, 0, 0, 0, 0]

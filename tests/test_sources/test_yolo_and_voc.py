@@ -1,9 +1,9 @@
 """`from_yolo` and `from_voc`, on the layouts that labelling tools export."""
 
+import json
 import shutil
 from xml.etree import ElementTree
 
-import fsspec
 import numpy as np
 import pytest
 from hypothesis import given
@@ -112,12 +112,20 @@ def test_the_command_takes_each_tools_export(tmp_path, layout, form):
     assert list(objects_by_path(ds).values()) == [[("dog", BOX)]] and ds[0]["split"] == "train"
 
 
-@pytest.mark.parametrize("layout", ["roboflow", "cvat darknet"])
-def test_a_set_may_lie_on_another_filesystem(tmp_path, layout):
-    url = f"memory://bucket/{tmp_path.name}"
-    fsspec.filesystem("memory").pipe({f"{url}/{name}": data for name, data in YOLO_LAYOUTS[layout].items()})
-    (row,) = rows_of(ip.from_yolo(f"{url}/{next(iter(YOLO_LAYOUTS[layout]))}"))
-    assert row["boxes"].tolist() == [BOX]
+@pytest.mark.parametrize("place", ["s3", "hdfs"], indirect=True)
+def test_sets_are_built_and_exported_on_other_storage(place):
+    options = ["--storage-options", json.dumps(place.storage_options)]
+    layouts = [YOLO_LAYOUTS["roboflow"], YOLO_LAYOUTS["cvat darknet"], VOC_LAYOUTS["devkit"]]
+    for number, files in enumerate(layouts):
+        for name, data in (files | {"empty.txt": b""}).items():
+            place.fs.makedirs(f"{place.path}/{number}/{name}".rpartition("/")[0], exist_ok=True)
+            place.fs.pipe_file(f"{place.path}/{number}/{name}", data)
+        run("build", place.join(number), place.join("ds"), "--overwrite", "--scheduler=sync", *options)
+    for layout in ("coco", "yolo"):
+        run("export", place.join("ds"), place.join(layout), "--format", layout, *options)
+        run("build", place.join(layout), place.join(f"{layout}-ds"), "--scheduler=sync", *options)
+        ds = ip.open_dataset(place.join(f"{layout}-ds"), storage_options=place.storage_options)
+        assert list(objects_by_path(ds).values()) == [[("dog", BOX)]]
 
 
 def test_the_real_yolo_set(tmp_path, shared_data):

@@ -154,7 +154,7 @@ class _CocoFile:
 
     def add_category(self, category: dict[str, Any]) -> None:
         number = _whole(category["id"], "id")
-        name = str(category.get("name", number)).strip()
+        name = str(number if category.get("name") is None else category["name"]).strip()
         if name != path_of(name):
             raise ValueError("its name is not UTF-8 text")
         if self.name_of.setdefault(number, name) != name:

@@ -93,12 +93,10 @@ class JsonItems:
             try:
                 value, end = _DECODER.raw_decode(self._held, self._start)
             except json.JSONDecodeError as error:
-                is_at_end = error.pos > len(self._held) - _LONGEST_TOKEN or error.msg.startswith(
-                    "Unterminated"
-                )
-                if self._is_whole or not is_at_end:
+                left = 0 if error.msg.startswith("Unterminated") else len(self._held) - error.pos
+                if self._is_whole or left >= _LONGEST_TOKEN:
                     self._start = error.pos
-                    cause = "; it may be cut short" * is_at_end
+                    cause = "; it may be cut short" * (not left)
                     raise self.fault(f"this is not valid JSON ({error.msg}){cause}") from None
             except (ValueError, RecursionError) as error:
                 raise self.fault(f"this JSON cannot be read ({error})") from None

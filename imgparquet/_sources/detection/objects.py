@@ -19,6 +19,7 @@ from imgparquet._sources.fetching import FileFetcher, number_column, numbers_in
 from imgparquet._sources.image_chunks import ImageSettings, image_settings
 from imgparquet._sources.inventory import Inventory, list_hint
 from imgparquet._sources.labels.classes import is_listable
+from imgparquet._text import composed
 from imgparquet.errors import ImageError
 
 Corners = Sequence[float]  # x1, y1, x2, y2
@@ -106,10 +107,16 @@ class Objects:
         inventory.identify("annotations", contents, self.owners, declared, classes, boxes)
 
 
+def tidy_name(name: str) -> str:
+    """Return a class's name without the differences that no one can see."""
+    return composed(name).replace("\N{NO-BREAK SPACE}", " ").strip()
+
+
 def listed_classes(name_of: Mapping[int, str]) -> list[str] | None:
     """Return a name for each number. One that is skipped is named after itself, and namesakes get their numbers."""
     if not name_of or not is_listable(name_of):
         return None
+    name_of = {number: tidy_name(name) or str(number) for number, name in name_of.items()}
     uses = Counter(name_of.values())
     names = {n: name if uses[name] == 1 else f"{name} ({n})" for n, name in name_of.items()}
     return [names.get(n, f"{n} ({n})" if str(n) in uses else str(n)) for n in range(max(names) + 1)]

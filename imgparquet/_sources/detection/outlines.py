@@ -13,7 +13,7 @@ import numpy as np
 from imgparquet.errors import ImageError, MissingExtraError
 
 # pycocotools walks along each edge, so a polygon takes memory in proportion to its length.
-_FARTHEST_POINT = 2**20
+_FARTHEST_POINT, _LONGEST_OUTLINE = 2**20, 2**24
 _FORMS = "a list of polygons such as [[x1, y1, x2, y2, x3, y3]], or run lengths with size and counts"
 
 
@@ -62,6 +62,9 @@ def draw_outline(annotation: bytes, height: int, width: int) -> np.ndarray:
     if isinstance(outline, dict) and outline["size"] != [height, width]:
         rows, columns = outline["size"]
         raise ImageError(f"one of its masks is {columns} wide and {rows} high, but it is {width} by {height}")
+    for polygon in outline if isinstance(outline, list) else ():
+        if np.abs(np.diff(polygon.reshape(-1, 2), axis=0)).sum() > _LONGEST_OUTLINE:
+            raise ImageError(f"one of its polygons is longer than the limit of {_LONGEST_OUTLINE:,} pixels")
     # pycocotools 2.0.11 hands NumPy an array in a way that it deprecates.
     warnings.filterwarnings("ignore", "__array__ implementation", DeprecationWarning, "pycocotools")
     return mask_tools().decode(_encoded(outline, height, width))

@@ -7,6 +7,7 @@ import tarfile
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from imgparquet._fs.ranges import RangeFile
 from imgparquet._fs.urls import open_folder
 from imgparquet._sources.detection.yolo_layout import CLASS_FILE, describes_yolo
 from imgparquet._sources.labels.image_labels import is_split_name
+from imgparquet.errors import ImgParquetError
 
 _HEAD_BYTES = 2**16
 _MOST_FILES = 20  # whose first bytes are read
@@ -39,7 +41,7 @@ def recognise_set(place: Folder) -> Recognised:
     if (entry := place.stat()) is None:
         return Recognised(None)
     if entry.is_folder:
-        return _by_files(_telling_files(place), lambda name: place.read(name, 0, _HEAD_BYTES))
+        return _by_files(_telling_files(place), partial(_head_of, place))
     if is_annotation_file(place):
         return Recognised("coco" if _PACKED_JSON.search(_last_part(place)) else "yolo")
     if is_archive(place.url):
@@ -56,13 +58,19 @@ def _last_part(place: Folder) -> str:
     return posixpath.basename(place.url.partition("::")[0] if place.url.startswith("zip://") else place.url)
 
 
+def _head_of(folder: Folder, name: str) -> bytes:
+    with suppress(ImgParquetError):  # a stray file that cannot be read must not stop a build of the images
+        return folder.read(name, 0, _HEAD_BYTES)
+    return b""
+
+
 def _telling_files(folder: Folder) -> list[str]:
     names, level = [], [""]
     for _ in range(_DEEPEST + 1):
         above, level = level[:_MOST_FILES], []
         for inner in above:
             entries = [e for e in folder.entries(inner.rstrip("/")) if not has_image_extension(e.name)]
-            names += [inner + entry.name for entry in entries if not entry.is_folder]
+            names += [inner + entry.name for entry in entries if entry.size and not entry.is_folder]
             level += [
                 f"{inner}{entry.name}/"
                 for entry in entries

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from imgparquet._sources.detection.objects import Corners
+from imgparquet._sources.detection.objects import Corners, tidy_name
 from imgparquet._sources.detection.tree import text_in
 from imgparquet.errors import ImageError, SourceError
 
@@ -45,7 +45,7 @@ def parse_voc(data: bytes | ImageError, name: str) -> VocFile | None:
     objects = []
     # Only the objects themselves: a person's head and hands are parts within one.
     for element in [*root.iterfind("object"), *root.iterfind("objects/object")]:
-        if not (label := element.findtext("name", "").strip()):
+        if not (label := tidy_name(element.findtext("name", ""))):
             raise fault(element, "<object> has no <name>")
         if (box := element.find("bndbox")) is None:
             raise fault(element, "<object> has no <bndbox>")

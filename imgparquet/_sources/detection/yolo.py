@@ -116,6 +116,8 @@ class _Yolo(ImageOrigin):
             for entry in layout.splits.get(split, ()):
                 if (files := layout.images_of(entry)) is None:
                     absent.append(f"{layout.name} has {split!r} in {entry!r}, which does not exist.")
+                elif not files:
+                    absent.append(f"{layout.name} has {split!r} in {entry!r}, which is empty.")
                 found.setdefault(split, []).extend(files or ())
         if absent and (self.split is not None or not any(found.values())):
             raise SourceError(
