@@ -96,6 +96,10 @@ class Inventory:
             self._scalars[name] = values
             self.identify(f"values of {name}", "\0".join(values).encode())
 
+    def restamp(self, numbers: np.ndarray | int) -> None:
+        """Note what else may get each image rejected, so that `skip_existing` tries it again when that changes."""
+        self.file_stamps["image"] ^= numbers
+
     def identify(self, plural: str, *parts: object) -> None:
         """Add to what a resume compares. Call it only for options in use, so that other builds stay the same."""
         self.digests[plural] = digest(*parts)

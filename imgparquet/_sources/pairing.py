@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+from zlib import crc32
+
+import numpy as np
 
 from imgparquet._check import is_whole
 from imgparquet._fs.folder import Folder
@@ -49,6 +52,7 @@ class MaskFolder:
         inventory.notes += notes
         if self.colors:
             inventory.identify("mask colours", self.colors, self.classes)
+            inventory.restamp(crc32(np.array(self.colors, np.uint8).tobytes()))
             inventory.hints["mask"] = Hint(classes=self.classes)
 
     def _pair(self, images: Sequence[File], masks: Found) -> tuple[list[list[File]], list[str]]:

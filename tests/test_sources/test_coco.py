@@ -184,6 +184,17 @@ def test_the_loader_gives_each_image_its_boxes(tmp_path):
     assert [boxes.tolist() for boxes in batch["boxes"]] == [[[4, 4, 24, 20]], []]
 
 
+def test_skip_existing_tries_an_image_again_once_its_declared_size_is_mended(tmp_path):
+    file, images = coco_set(tmp_path, dict.fromkeys(["a.png", "b.png"], picture()))
+    whole = json.loads(file.read_text())
+    for width, rows in ((9, 1), (WIDTH, 2)):
+        file.write_text(json.dumps(whole | {"images": [image_entry(width=width), image_entry(2, "b.png")]}))
+        assert (
+            len(built(ip.from_coco(file, images), tmp_path / "out", mode="append", skip_existing=True)[0])
+            == rows
+        )
+
+
 def test_a_box_or_a_segmentation_may_be_absent(tmp_path):
     annotations = [annotation(segmentation=[]), annotation(bbox=None)]
     ds, said = built(ip.from_coco(*coco_set(tmp_path, annotations=annotations), masks=True), tmp_path / "out")

@@ -191,6 +191,25 @@ def test_a_function_gives_names_or_numbers(tmp_path, function, expected):
     ] == expected
 
 
+def test_a_function_may_reject_an_image(tmp_path):
+    def label_of(path):
+        if path == "b.png":
+            raise ip.Reject("it has no class")
+        return "cat"
+
+    folder = write_files(tmp_path / "data", {"a.png": png(1), "b.png": png(1)})
+    assert reasons(build(ip.from_images(folder, labels=label_of), tmp_path)) == {"b.png": "it has no class"}
+
+
+def test_skip_existing_tries_a_mask_again_once_its_colour_is_listed(tmp_path):
+    write_files(tmp_path, {f"{folder}/{n}.png": png(n) for folder in ("images", "masks") for n in (1, 2)})
+    for count in (1, 2):
+        source = ip.from_images(
+            tmp_path / "images", masks=tmp_path / "masks", mask_colors=[(1, 1, 1), (2, 2, 2)][:count]
+        )
+        assert len(build(source, tmp_path, mode="append", skip_existing=True)) == count
+
+
 def test_a_function_that_fails_names_the_image(tmp_path):
     folder = write_files(tmp_path / "data", {"a.png": png(1), "b.png": png(1)})
     with pytest.raises(errors.UserFunctionError, match=r"KeyError on b\.png"):

@@ -91,6 +91,7 @@ class Objects:
         inventory.late_cells["objects"] = lambda position: records[of(position)].tobytes()
         declared = np.array(sizes or [(0, 0)] * len(inventory.names), np.int64)
         inventory.columns |= {"height": number_column(declared[:, 0]), "width": number_column(declared[:, 1])}
+        inventory.restamp(declared[:, 0] << 31 ^ declared[:, 1])
         inventory.attachments.append(boxes)
         inventory.hints["boxes"] = list_hint("boxes", np.float32, shape=[4])
         inventory.hints["labels"] = list_hint("labels", np.int64, classes)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from imgparquet._build.steps import function_failure
+from imgparquet._build.steps import Reject, function_failure, reason_of
 from imgparquet._check import is_real, is_whole
 from imgparquet._sources.labels.classes import Pinned, number_classes
 from imgparquet._text import counted, some_of
@@ -110,16 +110,19 @@ def labels_from_folders(
 def labels_from_function(
     function: Callable[[str], Any], paths: Sequence[str], pinned: Pinned | None, separator: str | None
 ) -> Labels:
-    results, missing = [], {}
+    results: list[Any] = []
+    missing: dict[int, str] = {}
     for position, path in enumerate(paths):
         try:
             result = function(path)
+        except Reject as reject:
+            result, missing[position] = None, reason_of(reject)
         except Exception as error:
             raise function_failure("labels", function, path, error) from error
         result = result.tolist() if isinstance(result, np.ndarray) else result
         parts = result if isinstance(result, list | tuple) else [result]
         if result is None:
-            missing[position] = "the labels function gave None for it"
+            missing.setdefault(position, "the labels function gave None for it")
         elif not (is_real(result) or all(isinstance(p, str | bool | np.bool_) or is_whole(p) for p in parts)):
             raise UserFunctionError(
                 f"The labels function gave {result!r:.100} for {path!r}. "
