@@ -51,6 +51,10 @@ def _recognise(src: str, flags: Flags, storage_options: "StorageOptions") -> str
     place = open_folder(src, storage_options)
     if flags.keys() & _URL_FLAGS:
         return "urls"
+    # classes.txt is no table of URLs, and a tar of images with YOLO's label files is no shard.
+    is_file = (entry := place.stat()) is not None and not entry.is_folder
+    if is_file and (kind := _detection_kind(place, flags)):
+        return kind
     if flags.keys().isdisjoint(_FOLDER_FLAGS - {"classes"}) and are_shards(src, storage_options):
         return "webdataset"
     if _is_dataset(place):
@@ -58,9 +62,9 @@ def _recognise(src: str, flags: Flags, storage_options: "StorageOptions") -> str
     if kind := file_kind(src, storage_options):
         return kind
     is_table = _TEXT_TABLE.search(src) or src.lower().endswith("*.parquet")
-    if is_table and not ((entry := place.stat()) and entry.is_folder):
+    if is_table and not (entry and entry.is_folder):
         return "urls"
-    return _detection_kind(place, flags) or "images"
+    return (None if is_file else _detection_kind(place, flags)) or "images"
 
 
 def _dataset_kind(place: "Folder", flags: Flags) -> str:
