@@ -19,6 +19,7 @@ T = TypeVar("T")
 StreamedImage = tuple[str, Fetched, Sequence[Any]]
 
 _FILES_AT_ONCE = 1024
+_FIRST_BYTES = 2**21  # fewer than later, so that decoding starts with the first downloads
 _POSITION = "position"
 
 
@@ -26,16 +27,16 @@ def decode_stream(
     settings: ImageSettings, images: Iterable[StreamedImage], columns: Sequence[str]
 ) -> Iterator[Chunk]:
     held: list[StreamedImage] = []
-    files, size = [], 0
+    files, size, enough = [], 0, _FIRST_BYTES
     for image in images:
         name, data, _ = image
         length = len(data) if isinstance(data, bytes) else 0
         held.append(image)
         files.append(File(name, length))
         size += length
-        if size >= CHUNK_BYTES or len(held) == _FILES_AT_ONCE:
+        if size >= enough or len(held) == _FILES_AT_ONCE:
             yield from _decode(settings, held, files, columns)
-            held, files, size = [], [], 0
+            held, files, size, enough = [], [], 0, CHUNK_BYTES
     if held:
         yield from _decode(settings, held, files, columns)
 

@@ -50,11 +50,13 @@ async def _fetch_all(
     urls: Sequence[str], options: WebOptions, strangers: Callable[[], list[str]], arrivals: "_Arrivals"
 ) -> None:
     client, remaining = WebClient(options, urls, strangers), enumerate(urls)
+    first_in_line = asyncio.Lock()  # so that only one looks for room again and again
 
     async def fetch_in_turn() -> None:
         for position, url in remaining:
-            while not arrivals.has_room_for(position):
-                await asyncio.sleep(_POLL_SECONDS)
+            async with first_in_line:
+                while not arrivals.has_room_for(position):
+                    await asyncio.sleep(_POLL_SECONDS)
             arrivals.put(position, await client.fetch(url))
 
     try:

@@ -36,7 +36,7 @@ from imgparquet.errors import MissingExtraError, OptionError, SourceError
 
 _MAX_CONNECTIONS = 4096
 # A task waits for its first answers and for its slowest URL, so it must be long enough to make up for both.
-_LEAST_SLICE_ROWS, _MOST_SLICE_ROWS, _ENOUGH_SLICES = 600, 10_000, 64
+_LEAST_SLICE_ROWS, _MOST_SLICE_ROWS, _ENOUGH_SLICES = 500, 10_000, 64
 _USUAL_FILE_BYTES, _USUAL_PIXELS = 150_000, 600 * 600
 _STORED_BYTES_PER_PIXEL = {"array": 3, "png": 1.8, "jpeg": 0.45}
 _STRANGERS = 8
@@ -162,7 +162,9 @@ class _Urls(Origin):
         pixels = prod(size) if size else _USUAL_PIXELS
         row_bytes = _USUAL_FILE_BYTES if store == "original" else pixels * _STORED_BYTES_PER_PIXEL[store]
         most = min(_MOST_SLICE_ROWS, max(_LEAST_SLICE_ROWS, MAX_SLICE_BYTES / row_bytes))
-        return max(min(count // _LEAST_SLICE_ROWS, _ENOUGH_SLICES), ceil(count / most))
+        # A power of two divides evenly among most numbers of cores.
+        even = 2 ** (max(1, count // _LEAST_SLICE_ROWS).bit_length() - 1)
+        return max(min(even, _ENOUGH_SLICES), ceil(count / most))
 
     def _stored_names(self, table: UrlTable) -> dict[str, str]:
         """A column makes way for one of ours. If it is the URLs', `path` holds them already."""
