@@ -1,8 +1,8 @@
 """A dataset's decoded values as Arrow, with arrays as nested lists."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +13,6 @@ from imgparquet._schema.roles import may_be_image
 from imgparquet._schema.unischema import UnischemaField
 from imgparquet.errors import UnsupportedError
 
-if TYPE_CHECKING:
-    from imgparquet._read.dataset import Dataset
-
 _BATCH_BYTES = 2**24
 _MAX_BATCH_ROWS = 2**15
 _WINDOW_MB = 64
@@ -24,14 +21,15 @@ _TEXT_BYTES, _ANY_LENGTH, _ANY_SIDE = 256, 64, 512
 _MAX_BATCH_VALUES = 2**27
 
 
-def record_batches(ds: "Dataset") -> pa.RecordBatchReader:
-    fields = list(ds.schema.fields.values())
+def record_batches(
+    fields: list[UnischemaField], rows: int, reader_for: Callable[..., Any]
+) -> pa.RecordBatchReader:
     schema = pa.schema({field.name: nested(_value_type(field), field) for field in fields})
     batch_size = min(_BATCH_BYTES // max(1, sum(map(_usual_bytes, fields))) + 1, _MAX_BATCH_ROWS)
 
     def batches() -> Iterator[pa.RecordBatch]:
-        if len(ds):
-            with ds.reader(batch_size=batch_size, window_mb=_WINDOW_MB) as reader:
+        if rows:
+            with reader_for(batch_size=batch_size, window_mb=_WINDOW_MB) as reader:
                 for batch in reader:
                     yield from _converted([batch[name] for name in schema.names], schema)
 

@@ -176,7 +176,7 @@ class Dataset:
         """
         from imgparquet._read.arrow import record_batches
 
-        return record_batches(self)
+        return record_batches(list(self.schema.fields.values()), len(self), self.reader)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """Give DuckDB, Polars and pandas a new `to_arrow()` each time that they ask."""

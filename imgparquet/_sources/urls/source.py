@@ -23,7 +23,7 @@ from imgparquet._sources.image_chunks import ImageSettings, image_settings
 from imgparquet._sources.streamed_images import decode_stream, own_columns, settings_digest, shuffled
 from imgparquet._sources.urls.rules import storable_url
 from imgparquet._sources.urls.url_table import (
-    HeldRows,
+    MemoryRows,
     TablePiece,
     UrlTable,
     open_url_table,
@@ -126,7 +126,7 @@ class _Urls(Origin):
         pieces = [piece for piece in table.pieces if len(piece)]
         if not pieces:
             raise SourceError("The table has no rows. It needs one for each URL.")
-        if isinstance(held := pieces[0], HeldRows) and seed is not None:
+        if isinstance(held := pieces[0], MemoryRows) and seed is not None:
             paths = [storable_url(url_text(url)) for url in held.columns[table.url_column]]
             pieces = [held.take(shuffled(range(len(held)), paths.__getitem__, seed))]
         starts = [0, *accumulate(map(len, pieces))]

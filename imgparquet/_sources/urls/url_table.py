@@ -54,7 +54,7 @@ class TablePiece(ABC):
 
 
 @dataclass(frozen=True)
-class HeldRows(TablePiece):
+class MemoryRows(TablePiece):
     """Not an Arrow table, which a build would write to storage, secrets and all."""
 
     columns: Columns
@@ -62,11 +62,11 @@ class HeldRows(TablePiece):
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
-    def part(self, start: int, stop: int) -> "HeldRows":
-        return HeldRows({name: values[start:stop] for name, values in self.columns.items()})
+    def part(self, start: int, stop: int) -> "MemoryRows":
+        return MemoryRows({name: values[start:stop] for name, values in self.columns.items()})
 
-    def take(self, rows: list[int]) -> "HeldRows":
-        return HeldRows({name: [values[row] for row in rows] for name, values in self.columns.items()})
+    def take(self, rows: list[int]) -> "MemoryRows":
+        return MemoryRows({name: [values[row] for row in rows] for name, values in self.columns.items()})
 
     def read(self) -> Columns:
         return self.columns
@@ -220,7 +220,7 @@ def _in_memory(tables: list[Table], url_column: str | None) -> UrlTable:
     if tables[1:]:
         joined = {name: [cell for table in tables for cell in table.columns[name]] for name in first.columns}
         whole = Table(first.name, joined, delimiter=first.delimiter)
-    piece = HeldRows(_typed(whole))
+    piece = MemoryRows(_typed(whole))
     column = _url_column(whole.name, list(whole.columns), piece, url_column)
     notes = dict.fromkeys(storable_text(note) for table in (*tables, whole) for note in table.notes)
     # Without its secrets, so that a build can resume with URLs that have been signed again.
