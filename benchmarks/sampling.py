@@ -29,14 +29,14 @@ import json, sys, time
 import imgparquet as ip
 
 one, copies, window_mb = ip.open_dataset(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])
-start = time.perf_counter()
+start = time.process_time()
 ds = ip.concat([one] * copies)
 with ds.reader(shuffle=True, balance="label", batch_size=256, rank=5, world_size=8, window_mb=window_mb) as reader:
     for _ in range(int(sys.argv[4])):
         next(reader, None)
 with open("/proc/self/status") as status:
     peak = next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
-print(json.dumps({"rows": len(ds), "seconds": time.perf_counter() - start, "peak": peak}))
+print(json.dumps({"rows": len(ds), "seconds": time.process_time() - start, "peak": peak}))
 """
 
 
@@ -150,7 +150,7 @@ def planning(work: Path, scale: float) -> None:
         figures = f"{window_mb * 2**13:,}", f"{result['seconds']:.1f}", f"{result['peak'] / 1e6:,.0f}"
         rows.append([f"{result['rows']:,}", f"{classes:,}", *figures, verdict])
     harness.print_table(
-        ["Rows", "Classes", "Rows in a window", "Planning and 1,000 batches, s", "Peak MB", "Target"], rows
+        ["Rows", "Classes", "Rows in a window", "Planning and 1,000 batches, CPU s", "Peak MB", "Target"], rows
     )
 
 

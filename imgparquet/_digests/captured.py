@@ -262,7 +262,7 @@ def _identity_of_dataset(ds: Any) -> tuple[Any, ...]:
     entries = [
         entry for folder, snapshot in foreign for entry in folder.each(folder.stat, snapshot.files.paths)
     ]
-    return view.source.identity, view.digest, *(entry and entry.modified for entry in entries)
+    return view.snapshot_id, view.digest, *(entry and entry.modified for entry in entries)
 
 
 def _may_be_unseeded(value: Any) -> bool:

@@ -191,6 +191,14 @@ class View:
         return list({(source.folder.url, source.identity): source for source in sources}.values())
 
     @property
+    def snapshot_id(self) -> str:
+        """What changes with any commit to what it reads, as a build's fingerprint must."""
+        if isinstance(self.source, RowGroups):
+            return self.source.snapshot.id
+        ids = [self.source.identity, *(member.source.snapshot.id for member in self.members)]
+        return xxh3_64(ascii(ids).encode()).hexdigest()
+
+    @property
     def only_source(self) -> RowGroups:
         if isinstance(self.source, Concatenation):
             raise OptionError(

@@ -83,7 +83,7 @@ class DatasetOrigin(Origin):
             if keeps
             else partial(_read, ds, batch_size),
             fingerprint={
-                "inputs": digest(view_of(ds).source.identity, view_of(ds).digest),
+                "inputs": digest(view_of(ds).snapshot_id, view_of(ds).digest),
                 **({"keep_encoded": "True"} if keeps else {}),
             },
             sizes=[len(cut) for cut in cuts],

@@ -43,7 +43,7 @@ class StoredColumn:
         from imgparquet._read.dataset import view_of
 
         view = view_of(self.dataset)
-        snapshot = view.source.identity if self.dataset.snapshot is None else self.dataset.snapshot
+        snapshot = view.snapshot_id if self.dataset.snapshot is None else self.dataset.snapshot
         return f"{self.name} of {view.name}, snapshot {snapshot}, rows {self.rows}"
 
 

@@ -165,11 +165,10 @@ def open_url_table(source: Any, url_column: str | None) -> UrlTable:
         table = source if isinstance(source, Table) else read_table(source, _UrlClues(url_column))
         return _in_memory([table], url_column)
     view, fields, piece = view_of(source), source.schema.fields, _DatasetRows(source, range(len(source)))
-    column = _url_column(f"the dataset {source.url!r}", list(fields), piece, url_column)
+    column = _url_column(f"the dataset {view.name!r}", list(fields), piece, url_column)
     hints = {name: Hint(classes=field.classes) for name, field in fields.items() if field.classes}
-    return UrlTable(
-        [piece], list(fields), column, digest(view.snapshot.id, view.digest), hints, [], [view.folder]
-    )
+    inputs = digest(view.snapshot_id, view.digest)
+    return UrlTable([piece], list(fields), column, inputs, hints, [], [one.folder for one in view.sources])
 
 
 def lists_urls(place: Folder) -> bool:
