@@ -15,7 +15,7 @@ from imgparquet._read.io.members import MembersLoader
 from imgparquet._read.io.row_groups import FRUGAL_CELL_BYTES
 from imgparquet._read.order.balanced import Balance
 from imgparquet._read.order.streams import Streams
-from imgparquet._read.values import as_stored, keys_of, scan_values
+from imgparquet._read.values import as_stored, cut_into_scans, keys_of, scan_values
 from imgparquet._read.views import View
 from imgparquet._schema.roles import class_names
 from imgparquet._schema.unischema import UnischemaField, is_scalar
@@ -73,11 +73,11 @@ def rereading_warning(
 
 
 def _value_streams(view: View, field: UnischemaField) -> _ValueStreams:
-    values, parts = scan_values(view, field, "balance")
+    values, scanned = scan_values(view, field, "balance")
     if not values:
         raise OptionError(f"There are no rows to balance in this view of {view.name!r}. Check its filters.")
     counts = np.zeros(len(values), np.int64)
-    for _, indices in parts:
+    for _, indices in cut_into_scans(view, scanned):
         counts += np.bincount(indices, minlength=len(values))
     if None in values:
         raise OptionError(
@@ -88,13 +88,8 @@ def _value_streams(view: View, field: UnischemaField) -> _ValueStreams:
     keys = keys_of(field, values)
     order = np.argsort(keys)
     stream_of = np.argsort(order).astype(np.min_scalar_type(len(order)))
-
-    def scans() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        while parts:  # each is freed once it is used
-            groups, indices = parts.pop(0)
-            yield view.rows.counts[groups], stream_of[indices]
-
-    return _ValueStreams([values[n] for n in order.tolist()], Streams(keys[order], counts[order], scans()))
+    scans = ((view.rows.counts[groups], stream_of[part]) for groups, part in cut_into_scans(view, scanned))
+    return _ValueStreams([values[n] for n in order.tolist()], Streams(keys[order], counts[order], scans))
 
 
 def _given_weights(field: UnischemaField, shares: Any) -> dict[Any, Fraction]:

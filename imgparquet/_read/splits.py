@@ -13,7 +13,7 @@ from imgparquet._check import column_name, whole_number
 from imgparquet._read.io.members import MEMBER_ID_SHIFT, Concatenation, Member
 from imgparquet._read.order.hashing import Use, hashed, key_of
 from imgparquet._read.order.tape import bounds_of
-from imgparquet._read.values import as_integers, scan_values
+from imgparquet._read.values import as_integers, cut_into_scans, scan_values
 from imgparquet._read.views import View
 from imgparquet.errors import OptionError
 
@@ -91,11 +91,10 @@ def _shares(fractions: Any) -> np.ndarray:
 
 def _stratified_parts(view: View, shares: np.ndarray, by: Any, seed: int, stratify: str) -> list[np.ndarray]:
     """Return the part of each row, for each of the view's scans."""
-    values, scans = scan_values(view, view.scalar_field(stratify, "stratify"), "stratify")
-    if not scans:
+    values, strata = scan_values(view, view.scalar_field(stratify, "stratify"), "stratify")
+    if not values:
         return []
-    strata = np.concatenate([indices for _, indices in scans])
-    keys = np.concatenate([_unit_keys(view, by, groups) for groups, _ in scans])
+    keys = np.concatenate([_unit_keys(view, by, groups) for groups in view.rows.scans(view.groups)])
     # A unit is the rows that stay together. It counts towards the rarest value among them.
     hashes, unit_of_row = np.unique(hashed(_common_key(view, seed), keys), return_inverse=True)
     by_rarity = np.argsort(np.bincount(strata), kind="stable")
@@ -105,7 +104,7 @@ def _stratified_parts(view: View, shares: np.ndarray, by: Any, seed: int, strati
     numbers = np.arange(len(shares), dtype=np.min_scalar_type(len(shares)))
     parts = np.empty(len(hashes), numbers.dtype)
     parts[np.argsort(rarest, kind="stable")] = np.tile(numbers, len(sizes)).repeat(sizes.ravel())
-    return np.split(parts[unit_of_row], np.cumsum([len(indices) for _, indices in scans])[:-1])
+    return [part for _, part in cut_into_scans(view, parts[unit_of_row])]
 
 
 def _unit_keys(view: View, by: Any, groups: list[int]) -> np.ndarray:

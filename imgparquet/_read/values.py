@@ -1,7 +1,7 @@
 """The distinct values of a column of scalars, and which of them each row of a view has."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from itertools import count
 from typing import Any, NamedTuple
@@ -24,13 +24,13 @@ _COUNTED_RANGE = 2**20  # integers that lie this close together are counted, whi
 
 class ValueScan(NamedTuple):
     values: list[Any]  # Python's, in the order found. A null or NaN is None.
-    # For each few row groups: their numbers, and for each row in them the index of its value.
-    parts: list[tuple[list[int], np.ndarray]]
+    indices: np.ndarray  # of each row's value, in storage order
 
 
 def scan_values(view: View, field: UnischemaField, use: str) -> ValueScan:
     known: defaultdict[Any, int] = defaultdict(count().__next__)
-    parts = []
+    # One array goes back to the system when it is freed, where many small ones would not.
+    scanned, done = np.empty(len(view.rows), np.uint8), 0
 
     def indices_of(values: Iterable[Any]) -> np.ndarray:
         indices = np.fromiter(map(known.__getitem__, values), np.int32)
@@ -48,12 +48,21 @@ def scan_values(view: View, field: UnischemaField, use: str) -> ValueScan:
         for groups in view.rows.scans(view.groups):
             if all(field.name in view.source.partition_of(group) for group in groups):
                 shared = (as_stored(field, view.source.partition_of(group)[field.name]) for group in groups)
-                parts.append((groups, indices_of(shared).repeat(view.rows.counts[groups])))
+                part = indices_of(shared).repeat(view.rows.counts[groups])
             else:
                 rows = np.concatenate([view.rows.rows_in(group) for group in groups])
                 values, indices = _listed(loader.load(rows).columns[field.name])
-                parts.append((groups, indices_of(values)[indices]))
-    return ValueScan(list(known), parts)
+                part = indices_of(values)[indices]
+            scanned = scanned.astype(part.dtype, copy=False)
+            scanned[done : done + len(part)] = part
+            done += len(part)
+    return ValueScan(list(known), scanned)
+
+
+def cut_into_scans(view: View, per_row: np.ndarray) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Yield the row groups of each of the view's scans, with their part of an array."""
+    for groups in view.rows.scans(view.groups):
+        yield groups, per_row[view.rows.firsts[groups[0]] : view.rows.firsts[groups[-1] + 1]]
 
 
 def as_stored(field: UnischemaField, value: Any) -> Any:

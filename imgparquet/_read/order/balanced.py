@@ -147,6 +147,7 @@ def _interleaved(key: int, stretch: StreamRows, counts: np.ndarray) -> np.ndarra
         stretch.segment_rows
     )
     shuffled = _sorted_by(points, indices)
+    del indices
 
     # Row k of a value's n falls at a random point between k / n and (k + 1) / n of the window.
     points = ranges_of(np.zeros_like(counts), counts).view(np.uint64)
@@ -155,7 +156,7 @@ def _interleaved(key: int, stretch: StreamRows, counts: np.ndarray) -> np.ndarra
     points |= hashes
     points *= (2 ** (64 - INDEX_BITS) // counts).astype(np.uint64).repeat(counts)
     points >>= _FRACTION_BITS
-    return _sorted_by(points, shuffled).view(np.int64)
+    return _sorted_by(points, shuffled).astype(np.int32)
 
 
 def _sorted_by(keys: np.ndarray, indices: np.ndarray) -> np.ndarray:
@@ -174,8 +175,9 @@ def _distinct(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     tagged |= np.arange(len(tagged))
     tagged.sort()
     ascending = tagged >> INDEX_BITS
-    firsts = np.flatnonzero(np.append(True, ascending[1:] != ascending[:-1]))
+    is_first = np.append(True, ascending[1:] != ascending[:-1])
+    ascending = ascending[is_first]
     tagged &= MOST_ROWS - 1
     inverse = np.empty(len(tagged), np.int64)
-    inverse[tagged] = np.arange(len(firsts)).repeat(np.diff(firsts, append=len(tagged)))
-    return ascending[firsts], inverse
+    inverse[tagged] = is_first.cumsum(dtype=np.int32) - 1
+    return ascending, inverse
