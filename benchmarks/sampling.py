@@ -150,7 +150,8 @@ def planning(work: Path, scale: float) -> None:
         figures = f"{window_mb * 2**13:,}", f"{result['seconds']:.1f}", f"{result['peak'] / 1e6:,.0f}"
         rows.append([f"{result['rows']:,}", f"{classes:,}", *figures, verdict])
     harness.print_table(
-        ["Rows", "Classes", "Rows in a window", "Planning and 1,000 batches, CPU s", "Peak MB", "Target"], rows
+        ["Rows", "Classes", "Rows in a window", "Planning and 1,000 batches, CPU s", "Peak MB", "Target"],
+        rows,
     )
 
 

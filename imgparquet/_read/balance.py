@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -52,22 +52,23 @@ def rereading_warning(
     counts = view.rows.counts
     is_spread = counts[groups].sum() > _TOLERATED_REREADS * max(window, _LEAST_WINDOW_GROUPS * counts.max())
     shares_groups = balance.streams.runs > _TOLERATED_REREADS * np.count_nonzero(counts)
-    homes = {
-        id(source): (source, row) for row in rows[firsts].tolist() for source, _ in [view.source.home_of(row)]
-    }
-    for source, row in homes.values():
-        is_far = not (source.is_local or source.remote)
+    for source, row in {view.source.home_of(row)[0]: row for row in rows[firsts].tolist()}.items():
+        is_far, advice = not (source.is_local or source.remote), []
         if (is_spread or (is_far and shares_groups)) and not loader.is_direct(row):
             cause = "has no direct access, as with compression, nulls, verify=True or another tool's files"
-            advice = "Build it without compression or with partition_by"
+            advice.append("build it without compression")
         elif is_spread and is_far and source.row_bytes < FRUGAL_CELL_BYTES:
-            cause, advice = "has rows too small to fetch one by one", "Build it with partition_by"
+            cause = "has rows too small to fetch one by one"
         else:
             continue
+        if balance.streams.runs > np.count_nonzero(counts):
+            advice.append(f"build it with partition_by={balance.column!r}")
+        if is_far:
+            advice.append("open it with cache_dir")
         return (
             f"{source.folder.url_of()!r} {cause}, so balance={balance.column!r} reads whole row groups for a few "
-            f"rows of each, which can be many times the bytes that it delivers. {advice}={balance.column!r}, "
-            f"{'open it with cache_dir, ' * is_far}or raise the reader's window_mb."
+            "rows of each, which can be many times the bytes that it delivers. "
+            f"{', or '.join(['Raise window_mb', *advice])}."
         )
     return None
 
