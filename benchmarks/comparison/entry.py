@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,11 @@ class Entry:
                 self.results["single rows"] = self._run("single rows", "")
         except RuntimeError as error:
             self._fail(error)
+
+    def builder(self) -> Callable[[], float]:
+        """Return a function that builds once with the first setting, and gives the rows per second."""
+        setting = self._call("describe")[0]["build"][0]
+        return lambda: self._run("build", setting).rates[0]
 
     def can_repeat(self, task: str) -> bool:
         return task in self.results
