@@ -1,21 +1,24 @@
 """The encoded cells of a data file and its side files, and picking and replacing some of them."""
 
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from imgparquet._build.chunk import Chunk, evened
 from imgparquet._format.footer import check_agreement
 from imgparquet._format.manifest import DataFile
 from imgparquet._fs.ranges import open_parquet
-from imgparquet._read.io.row_groups import RowGroups
+from imgparquet._read.io.row_groups import LocalFetcher, RowGroups
+from imgparquet._read.threads import map_ahead
 from imgparquet._schema.encoding import arrow_field, encode_column
 from imgparquet._schema.unischema import UnischemaField, is_scalar
 from imgparquet.errors import SchemaError
 
+_LARGE_FILE_BYTES = 2**20
 _MAX_SLICES = 64  # past this, copying the cells together costs less than writing each run of them
 MAX_CHUNK_BYTES = 1900 * 2**20  # a column of a row group is one Parquet page, which holds under 2 GiB
 
@@ -27,7 +30,12 @@ class FileCells:
         self._source, self._file = source, file
         self._opened: dict[str, Any] = {}
 
-    def read(self, group: int, fields: Iterable[UnischemaField]) -> dict[str, pa.ChunkedArray]:
+    def row_groups(self, fields: Sequence[UnischemaField]) -> Iterator[dict[str, pa.ChunkedArray]]:
+        """Yield each row group's columns. In a large file, the next is read while the caller writes."""
+        groups, ahead = range(len(self._file.row_groups)), int(self._file.size >= _LARGE_FILE_BYTES)
+        return map_ahead(partial(self._read, fields), groups, threads=ahead, ahead=ahead)
+
+    def _read(self, fields: Sequence[UnischemaField], group: int) -> dict[str, pa.ChunkedArray]:
         tables: dict[str, pa.Table] = {}
         columns = {}
         for field in fields:
@@ -56,8 +64,8 @@ class FileCells:
     @property
     def full_group_bytes(self) -> int:
         """About the size that its row groups were cut to; 0 if it has only one, which says nothing."""
-        sizes = [self._footer.row_group(group).total_byte_size for group in range(len(self._file.row_groups))]
-        return max(sizes) if len(sizes) > 1 else 0
+        count = len(self._file.row_groups)
+        return max(self._footer.row_group(group).total_byte_size for group in range(count)) if count > 1 else 0
 
     @cached_property
     def _footer(self) -> Any:
@@ -66,8 +74,14 @@ class FileCells:
 
     def _open(self, file: DataFile) -> Any:
         if file.path not in self._opened:
-            parquet = self._opened[file.path] = open_parquet(self._source.folder, file.path, file.size)
+            if self._source.is_local and file.size >= _LARGE_FILE_BYTES:  # a mapping spares a copy
+                fetcher = LocalFetcher(self._source.folder)
+                mapped = fetcher.for_arrow(file, fetcher.fetch(file, []))
+                parquet = pq.ParquetFile(mapped, page_checksum_verification=True, pre_buffer=False)
+            else:
+                parquet = open_parquet(self._source.folder, file.path, file.size)
             check_agreement(None, file, parquet.metadata)
+            self._opened[file.path] = parquet
         return self._opened[file.path]
 
 

@@ -95,9 +95,8 @@ def settle_values(job: EditJob, index: int, pieces: list[DataFile]) -> Receipt:
     else:
         output, kept = Output(job, cells.compression), [field for field in job.fields if field.name in old]
         with output.stager:
-            for group, (ids, columns) in enumerate(zip(ids_by_group(file), groups, strict=True)):
-                table = table_of(job.fields, cells.read(group, kept) | columns)
-                output.add(job.key_of(file), table, ids, as_row_group=True)
+            for ids, own, new in zip(ids_by_group(file), cells.row_groups(kept), groups, strict=True):
+                output.add(job.key_of(file), table_of(job.fields, own | new), ids, as_row_group=True)
             output.end_file()
         [written] = output.files
     return hand_in(job.workspace, f"regroup-{index}", Receipt.of([written]))

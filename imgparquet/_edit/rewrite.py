@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -82,10 +83,10 @@ def delete_from_file(job: EditJob, index: int, _part: None) -> Receipt:
     cells = FileCells(job.view.only_source, file)
     output = Output(job, cells.compression)
     with output.stager:
-        for group, (ids, chosen) in enumerate(zip(ids_by_group(file), job.chosen_in(index), strict=True)):
-            if len(kept := np.delete(np.arange(len(ids)), chosen)):
-                table = _rows_of(job, cells.read(group, job.fields), kept)
-                output.add(job.key_of(file), table, ids[kept], as_row_group=True)
+        groups = zip(ids_by_group(file), job.chosen_in(index), cells.row_groups(job.fields), strict=True)
+        for ids, chosen, columns in groups:
+            kept = np.delete(np.arange(len(ids)), chosen)
+            output.add(job.key_of(file), _rows_of(job, columns, kept), ids[kept], as_row_group=True)
         output.end_file()
     return hand_in(job.workspace, f"write-{index}", Receipt.of(output.files))
 
@@ -97,9 +98,8 @@ def copy_file(job: EditJob, index: int, _part: None) -> Receipt:
     stored = stored_only(job)
     output = Output(stored, cells.compression)
     with output.stager:
-        for group, ids in enumerate(ids_by_group(file)):
-            table = table_of(stored.fields, cells.read(group, stored.fields))
-            output.add(job.key_of(file), table, ids, as_row_group=True)
+        for ids, columns in zip(ids_by_group(file), cells.row_groups(stored.fields), strict=True):
+            output.add(job.key_of(file), table_of(stored.fields, columns), ids, as_row_group=True)
         output.end_file()
     sides = file.sides if job.added else ()
     return hand_in(job.workspace, f"write-{index}", Receipt.of([replace(output.files[0], sides=sides)]))
@@ -109,13 +109,12 @@ def merge_files(job: EditJob, index: int, indices: list[int]) -> Receipt:
     if len(indices) == 1:
         return copy_file(job, index, None)
     files = [job.file(each) for each in indices]
-    cells = [FileCells(job.view.only_source, file) for file in files]
-    output = Output(job, cells[0].compression, max(each.full_group_bytes for each in cells))
+    cells_of = partial(FileCells, job.view.only_source)
+    output = Output(job, cells_of(files[0]).compression, max(cells_of(file).full_group_bytes for file in files))
     with output.stager:
-        for file, own in zip(files, cells, strict=True):
-            for group, ids in enumerate(ids_by_group(file)):
-                table = table_of(job.fields, own.read(group, job.fields))
-                output.add(job.key_of(file), table, ids, as_row_group=False)
+        for file in files:
+            for ids, columns in zip(ids_by_group(file), cells_of(file).row_groups(job.fields), strict=True):
+                output.add(job.key_of(file), table_of(job.fields, columns), ids, as_row_group=False)
         output.end_file()
     return hand_in(job.workspace, f"write-{index}", Receipt.of(output.files))
 
@@ -176,8 +175,8 @@ def _updated_groups(
     file: DataFile, cells: FileCells, fields: list[UnischemaField], assignment: Assignment
 ) -> Iterator[dict[str, pa.ChunkedArray]]:
     bounds = bounds_of(np.array(file.row_groups)).tolist()
-    for group in range(len(file.row_groups)):
-        columns, own = cells.read(group, fields), assignment.between(*bounds[group : group + 2])
+    for group, columns in enumerate(cells.row_groups(fields)):
+        own = assignment.between(*bounds[group : group + 2])
         for field in fields:
             if len(own.rows) and field.name in own.columns:
                 new = encoded(field, own.chunks(field.name))

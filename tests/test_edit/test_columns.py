@@ -60,6 +60,17 @@ def test_adding_and_updating_a_column_leaves_the_data_files_alone(ds):
     assert data_files(ds.url) == before
 
 
+def test_an_edited_dataset_keeps_direct_access_to_its_own_and_its_added_arrays(tmp_path, monkeypatch):
+    ds = write(ip.from_arrays(id=np.arange(40), image=pixels(range(40), 64)), tmp_path, num_files=1)
+    ds = ip.add_columns(ds, {"mask": pixels(range(1, 41), 64)})
+    ds = ip.update_rows(having(ip.delete_rows(having(ds, 3)), 5), {"id": 50})
+    with_null = ip.update_rows(having(ds, 9), {"mask": None})
+    assert column(with_null.subset([7, 8, 9]), "mask") == [pixels(9, 64).tolist(), None, pixels(11, 64).tolist()]
+    monkeypatch.delattr("imgparquet._read.io.layout.Layout.read")  # the way through Parquet
+    batch = ip.open_dataset(tmp_path, snapshot=ds.snapshot).select(["image", "mask"])[[20, 2]]
+    np.testing.assert_array_equal([batch["image"], batch["mask"]], pixels([[21, 2], [22, 3]], 64))
+
+
 def test_rows_that_get_no_value_get_null(ds, tmp_path):
     (tmp_path / "notes.csv").write_text("file,note,stars\n003.jpg,007,2\n020.jpg,,5\n")
     ds = ip.add_columns(ds, tmp_path / "notes.csv", on="path")

@@ -70,6 +70,15 @@ def test_a_delete_takes_any_view_and_returns_the_whole_dataset(ds):
     assert after.schema == ds.schema
 
 
+def test_a_large_file_is_edited_as_a_small_one_is(tmp_path):
+    images = np.random.default_rng(0).integers(0, 256, (600, 64, 64), np.uint8)
+    ds = write(ip.from_arrays(id=np.arange(600), image=images), tmp_path, num_files=1, row_group_mb=1)
+    ds = ip.update_rows(ip.delete_rows(ds.subset(range(0, 600, 2))).subset(range(0, 300, 2)), {"image": images[0]})
+    images[1::4] = images[0]
+    np.testing.assert_array_equal(ds[:]["image"], images[1::2])
+    assert ip.verify(ds)["ok"]
+
+
 def test_a_dataset_can_be_emptied_and_filled_again(ds):
     empty = ip.delete_rows(ds)
     assert (len(empty), rows_of(ip.open_dataset(ds.url)), data_files(ds.url)) == (0, [], set())
@@ -348,7 +357,9 @@ def test_a_job_that_is_reading_carries_on_through_edits(ds):
     assert [row["image"].tolist() for row in seen] == [animal(n)["image"].tolist() for n in range(24)]
 
 
-def test_damage_is_never_copied_into_a_sound_file(tmp_path):
+@pytest.mark.parametrize("large_bytes", [0, 2**20])
+def test_damage_is_never_copied_into_a_sound_file(tmp_path, monkeypatch, large_bytes):
+    monkeypatch.setattr("imgparquet._edit.cells._LARGE_FILE_BYTES", large_bytes)
     ds = write_animals(tmp_path, num_files=1)
     [path] = tmp_path.glob("*.parquet")
     path.write_bytes(path.read_bytes().replace(pixels(5).tobytes(), bytes(64)))

@@ -80,13 +80,15 @@ class Layout:
 
     def cells(self, group: int, field: UnischemaField) -> tuple[np.ndarray, np.ndarray] | None:
         """Return where each cell starts in the file, and its size; None if only Parquet can tell."""
-        if self._foreign is not None or not has_direct_layout(field):
+        # A null leaves out a cell, so a chunk of cells of one size that has any is too short for the test below.
+        has_one_size = fixed_cell(field) is not None
+        if self._foreign is not None or not (has_direct_layout(field) or has_one_size):
             return None
         leaf = self.leaves[field.name][0]
         chunk = self._groups[group].column(leaf)
         is_plain = not chunk.has_dictionary_page and set(chunk.encodings) <= {"PLAIN", "RLE"}
-        is_required = self.metadata.schema.column(leaf).max_definition_level == 0
-        if not (is_plain and is_required and chunk.compression == "UNCOMPRESSED"):
+        is_flat = self.metadata.schema.column(leaf).max_definition_level == field.nullable
+        if not (is_plain and is_flat and chunk.compression == "UNCOMPRESSED"):
             return None
         if cell := fixed_cell(field):
             sizes = np.full(self._file.row_groups[group], len(cell.header) + cell.data_bytes)
