@@ -23,7 +23,7 @@ from imgparquet._read.dataset import Dataset, dataset_of
 from imgparquet._read.views import View
 from imgparquet._schema.roles import path_field
 from imgparquet._schema.unischema import Unischema
-from imgparquet.errors import ImgParquetError, NotFoundError, SchemaError
+from imgparquet.errors import ConflictError, ImgParquetError, NotFoundError, SchemaError
 
 _HOW_TO_RESUME = "The dataset is as it was, and finished work is kept. To continue, make the same call again."
 
@@ -170,7 +170,7 @@ def while_staging(proposal: Proposal, workspace: Workspace, *, resumable: bool =
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:
-        keep = resumable and not isinstance(error, SchemaError)
+        keep = resumable and not isinstance(error, SchemaError | ConflictError)
         with suppress(ImgParquetError):
             keep = keep and bool(workspace.receipts("write"))
             if not keep:

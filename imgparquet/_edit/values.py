@@ -1,7 +1,7 @@
 """The values that an update or a new column gives, checked and put in the order of their rows."""
 
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -17,6 +17,7 @@ from imgparquet._read.dataset import Dataset, view_of
 from imgparquet._read.views import View
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.unischema import Hint, UnischemaField
+from imgparquet._schema.values import as_array
 from imgparquet._tables.cell_values import typed_cells
 from imgparquet._tables.table import StoredColumn, Table, is_missing, plain
 from imgparquet._text import counted, printable, some_of
@@ -214,15 +215,15 @@ def _one_or_each(value: Any, field: UnischemaField | None) -> Any:
         raise OptionError(
             f"{reprlib.repr(value)} cannot be stored. Give one value, or a list or array of them."
         )
-    if hasattr(value, "iloc"):  # a Series, whose index plays no part
-        value = (
-            value.to_numpy() if isinstance(value.dtype, np.dtype) else value.to_numpy(object, na_value=None)
-        )
+    if hasattr(value, "isna") and value.ndim == 1:  # pandas's; a Series's index plays no part
+        is_plain = isinstance(value.dtype, np.dtype) and value.dtype.kind != "O"
+        pairs = zip(value, value.isna(), strict=True)
+        value = np.asarray(value) if is_plain else [None if absent else each for each, absent in pairs]
     elif hasattr(value, "to_pylist"):
         value = value.to_pylist()
-    elif hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-        value = np.asarray(value)
-    elif isinstance(value, range) or hasattr(value, "__next__"):
+    elif hasattr(value, "__array__") and not isinstance(value, np.ndarray | np.generic):
+        value = as_array(value, "values", "the edit")
+    elif isinstance(value, range | ValuesView | Iterator):
         value = list(value)
     if not isinstance(value, list | tuple | np.ndarray) or getattr(value, "ndim", 1) == 0:
         return Same(value)

@@ -103,7 +103,7 @@ def test_an_update_takes_one_value_or_one_for_each_row_of_the_view(ds):
 
 
 @pytest.mark.parametrize(
-    "make", [np.array, tuple, iter, pd.Series, lambda v: pd.Series(v, [7, 3], "Int64"), pa.array]
+    "make", [np.array, tuple, iter, pd.Series, pd.Index, pd.Categorical, lambda v: pd.Series(v, [7, 3], "Int64"), pa.array]
 )
 def test_values_may_come_in_any_kind_of_sequence(ds, make):
     assert column(ip.update_rows(ds.subset([1, 0]), {"id": make([70, 71])}), "id")[:3] == [71, 70, 2]
