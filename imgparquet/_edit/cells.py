@@ -65,7 +65,9 @@ class FileCells:
     def full_group_bytes(self) -> int:
         """About the size that its row groups were cut to; 0 if it has only one, which says nothing."""
         count = len(self._file.row_groups)
-        return max(self._footer.row_group(group).total_byte_size for group in range(count)) if count > 1 else 0
+        return (
+            max(self._footer.row_group(group).total_byte_size for group in range(count)) if count > 1 else 0
+        )
 
     @cached_property
     def _footer(self) -> Any:

@@ -110,7 +110,9 @@ def merge_files(job: EditJob, index: int, indices: list[int]) -> Receipt:
         return copy_file(job, index, None)
     files = [job.file(each) for each in indices]
     cells_of = partial(FileCells, job.view.only_source)
-    output = Output(job, cells_of(files[0]).compression, max(cells_of(file).full_group_bytes for file in files))
+    output = Output(
+        job, cells_of(files[0]).compression, max(cells_of(file).full_group_bytes for file in files)
+    )
     with output.stager:
         for file in files:
             for ids, columns in zip(ids_by_group(file), cells_of(file).row_groups(job.fields), strict=True):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -93,9 +94,10 @@ def with_class_numbers(
                 f"{printable(wheres[row])} has the {field.name} {label}, but there are only "
                 f"{counted(len(classes), 'class')}: {some_of(classes)}. To add a class, give its name."
             )
+    lookalikes = {_letters(name): name for name in classes} if set(texts.values()) - number_of.keys() else {}
     for label, name in sorted(texts.items()):
         if name not in number_of:
-            _check_new_class(field, name, wheres[first_rows[label]])
+            _check_new_class(field, name, wheres[first_rows[label]], lookalikes.get(_letters(name)))
             number_of[name] = len(classes)
             classes.append(name)
     if texts:
@@ -128,19 +130,23 @@ def _numbered(value: Any, number_of: dict[str, int]) -> Any:
     return number_of[composed(value)] if isinstance(value, str) else value
 
 
-def _check_new_class(field: UnischemaField, name: str, where: str) -> None:
-    classes = field.classes or []
+def _letters(name: str) -> str:
+    return re.sub(r"[\s._-]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def _check_new_class(field: UnischemaField, name: str, where: str, lookalike: str | None) -> None:
     if not name.strip():
         raise SchemaError(f"{printable(where)} has a blank {field.name}. Give a class name or a number.")
-    if namesakes := [number for number, known in enumerate(classes) if composed(known) == name]:
+    if lookalike is None:
+        return
+    if namesakes := [number for number, known in enumerate(field.classes or ()) if composed(known) == name]:
         raise SchemaError(
             f"{printable(where)} has the {field.name} {name!r}, which names the classes {some_of(namesakes)}. "
             "Give the number."
         )
-    if alike := [known for known in classes if known.strip().casefold() == name.strip().casefold()]:
-        warnings.warn(
-            f"{name!r} becomes a new class of {field.name!r}, beside {alike[0]!r}. "
-            "If they are one class, update those rows again.",
-            ImgParquetWarning,
-            stacklevel=6,
-        )
+    warnings.warn(
+        f"{name!r} becomes a new class of {field.name!r}, beside {lookalike!r}. "
+        "If they are one class, update those rows again.",
+        ImgParquetWarning,
+        stacklevel=7,
+    )

@@ -65,7 +65,11 @@ def test_an_edited_dataset_keeps_direct_access_to_its_own_and_its_added_arrays(t
     ds = ip.add_columns(ds, {"mask": pixels(range(1, 41), 64)})
     ds = ip.update_rows(having(ip.delete_rows(having(ds, 3)), 5), {"id": 50})
     with_null = ip.update_rows(having(ds, 9), {"mask": None})
-    assert column(with_null.subset([7, 8, 9]), "mask") == [pixels(9, 64).tolist(), None, pixels(11, 64).tolist()]
+    assert column(with_null.subset([7, 8, 9]), "mask") == [
+        pixels(9, 64).tolist(),
+        None,
+        pixels(11, 64).tolist(),
+    ]
     monkeypatch.delattr("imgparquet._read.io.layout.Layout.read")  # the way through Parquet
     batch = ip.open_dataset(tmp_path, snapshot=ds.snapshot).select(["image", "mask"])[[20, 2]]
     np.testing.assert_array_equal([batch["image"], batch["mask"]], pixels([[21, 2], [22, 3]], 64))
@@ -322,7 +326,7 @@ def test_petastorm_itself_reads_an_edited_dataset(tmp_path, petastorm_python):
             print(sorted((int(row.id), int(row.label), row.embedding.tolist(), len(row)) for row in reader))
     """
     printed = subprocess.check_output([petastorm_python, "-c", script, ds.url], text=True)
-    assert printed.splitlines()[-1] == str(
+    assert next(line for line in printed.splitlines() if line.startswith("[")) == str(
         sorted((r["id"], r["label"], r["embedding"], 4) for r in rows_of(ds))
     )
 

@@ -73,7 +73,9 @@ def test_a_delete_takes_any_view_and_returns_the_whole_dataset(ds):
 def test_a_large_file_is_edited_as_a_small_one_is(tmp_path):
     images = np.random.default_rng(0).integers(0, 256, (600, 64, 64), np.uint8)
     ds = write(ip.from_arrays(id=np.arange(600), image=images), tmp_path, num_files=1, row_group_mb=1)
-    ds = ip.update_rows(ip.delete_rows(ds.subset(range(0, 600, 2))).subset(range(0, 300, 2)), {"image": images[0]})
+    ds = ip.update_rows(
+        ip.delete_rows(ds.subset(range(0, 600, 2))).subset(range(0, 300, 2)), {"image": images[0]}
+    )
     images[1::4] = images[0]
     np.testing.assert_array_equal(ds[:]["image"], images[1::2])
     assert ip.verify(ds)["ok"]
@@ -103,7 +105,17 @@ def test_an_update_takes_one_value_or_one_for_each_row_of_the_view(ds):
 
 
 @pytest.mark.parametrize(
-    "make", [np.array, tuple, iter, pd.Series, pd.Index, pd.Categorical, lambda v: pd.Series(v, [7, 3], "Int64"), pa.array]
+    "make",
+    [
+        np.array,
+        tuple,
+        iter,
+        pd.Series,
+        pd.Index,
+        pd.Categorical,
+        lambda v: pd.Series(v, [7, 3], "Int64"),
+        pa.array,
+    ],
 )
 def test_values_may_come_in_any_kind_of_sequence(ds, make):
     assert column(ip.update_rows(ds.subset([1, 0]), {"id": make([70, 71])}), "id")[:3] == [71, 70, 2]
