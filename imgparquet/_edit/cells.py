@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from imgparquet._build.chunk import Chunk, evened
 from imgparquet._format.footer import check_agreement
 from imgparquet._format.manifest import DataFile
 from imgparquet._fs.ranges import open_parquet
-from imgparquet._read.io.row_groups import LocalFetcher, RowGroups
+from imgparquet._read.io.row_groups import RowGroups
 from imgparquet._read.threads import map_ahead
 from imgparquet._schema.encoding import arrow_field, encode_column
 from imgparquet._schema.unischema import UnischemaField, is_scalar
@@ -76,12 +75,7 @@ class FileCells:
 
     def _open(self, file: DataFile) -> Any:
         if file.path not in self._opened:
-            if self._source.is_local and file.size >= _LARGE_FILE_BYTES:  # a mapping spares a copy
-                fetcher = LocalFetcher(self._source.folder)
-                mapped = fetcher.for_arrow(file, fetcher.fetch(file, []))
-                parquet = pq.ParquetFile(mapped, page_checksum_verification=True, pre_buffer=False)
-            else:
-                parquet = open_parquet(self._source.folder, file.path, file.size)
+            parquet = open_parquet(self._source.folder, file.path, file.size)
             check_agreement(None, file, parquet.metadata)
             self._opened[file.path] = parquet
         return self._opened[file.path]
