@@ -333,7 +333,7 @@ def test_petastorm_itself_reads_an_edited_dataset(tmp_path, petastorm_python):
 
 @pytest.mark.slow
 def test_every_edit_runs_on_a_cluster_and_any_storage(place, dask_cluster):
-    running = {"scheduler": dask_cluster.address}
+    running = {"scheduler": dask_cluster}
     ds = write_animals(place.url, range(9), partition_by="label", storage_options=place.storage_options)
     ds = ip.add_columns(ds, lambda batch: {"double": batch["id"] * 2}, **running)
     ds = ip.add_columns(ds, {"note": "a"}, **running)
