@@ -1,11 +1,13 @@
 """What a data file's footer says beyond Parquet's own metadata, and whether it bears out the snapshot."""
 
+import json
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
+from xxhash import xxh3_64_hexdigest
 
 from imgparquet._format.manifest import DataFile
 from imgparquet._format.numbering import snapshot_name
@@ -19,16 +21,37 @@ UNISCHEMA_KEY = b"imgparquet.unischema"
 # JSON from column name to one base64 string per row group: each cell's size, as little-endian uint32.
 # It lists the direct columns whose cells vary in size.
 CELL_SIZES_KEY = b"imgparquet.cell_sizes"
+# JSON from a field's name to the count and two digests of its classes, where the schema here leaves them out.
+CLASSES_KEY = b"imgparquet.classes"
 # In the footer of Petastorm's `_common_metadata`.
 ROW_GROUPS_KEY = b"dataset-toolkit.num_row_groups_per_file.v1"
 SCHEMA_KEY = b"dataset-toolkit.unischema.v1"
 
 _ROWS_TAKEN_ON_TRUST = 2**20
 _LIKELY_ROWS_PER_BYTE = 8
+# Class names are left out of a footer if they take more than this, and more than this share of the file.
+_FREE_CLASS_BYTES = 2**12
+_SHARE_FOR_CLASSES = 0.05
 
 
 class SnapshotMismatchError(ValueError):
     """Says how a sound file differs from its snapshot. Reading on would give wrong values."""
+
+
+def schema_keys(schema: Unischema, file_bytes: int) -> dict[bytes, str]:
+    """Return what a footer says of its schema. With a file for each class, all names in each would be quadratic."""
+    whole, bare, digests = _schema_texts(schema)
+    if len(whole) - len(bare) <= max(_FREE_CLASS_BYTES, file_bytes * _SHARE_FOR_CLASSES):
+        return {UNISCHEMA_KEY: whole}
+    return {UNISCHEMA_KEY: bare, CLASSES_KEY: digests}
+
+
+def classes_fit(digests: bytes, schema: Unischema) -> bool:
+    """Whether the schema's classes begin with those that a footer left out."""
+    try:
+        return not _compare_digests(digests, schema)
+    except SnapshotMismatchError:
+        return False
 
 
 def check_agreement(snapshot: Snapshot | None, file: DataFile, footer: Any) -> list[str]:
@@ -58,6 +81,8 @@ def check_agreement(snapshot: Snapshot | None, file: DataFile, footer: Any) -> l
             )
         elif written[name] != listed[name]:
             doubts += _compare(written[name], listed[name])
+    if digests := footer.metadata.get(CLASSES_KEY):
+        doubts += _compare_digests(digests, snapshot.schema, file.side_columns)
     return doubts
 
 
@@ -97,6 +122,36 @@ def _compare(written: UnischemaField, listed: UnischemaField) -> list[str]:
             f"it numbers the classes of {written.name!r} otherwise than the snapshot does"
         )
     return [f"it has other names for classes of {written.name!r} than the snapshot has"]
+
+
+def _compare_digests(digests: bytes, schema: Unischema, only: tuple[str, ...] = ()) -> list[str]:
+    doubts = []
+    for name, (count, in_order, as_set) in json.loads(digests).items():
+        if name not in schema.fields or (only and name not in only):
+            continue
+        found = _digests(schema.fields[name], count)
+        if found[0] < count or (found[1] != in_order and found[2] == as_set):
+            raise SnapshotMismatchError(
+                f"it numbers the classes of {name!r} otherwise than the snapshot does"
+            )
+        doubts += [f"it has other names for classes of {name!r} than the snapshot has"] * (
+            found[1] != in_order
+        )
+    return doubts
+
+
+@lru_cache(maxsize=64)
+def _digests(field: UnischemaField, count: int) -> tuple[int, str, str]:
+    names = (field.classes or [])[:count]
+    in_order, as_set = (xxh3_64_hexdigest(json.dumps(each).encode()) for each in (names, sorted(names)))
+    return len(names), in_order, as_set
+
+
+@lru_cache(maxsize=8)
+def _schema_texts(schema: Unischema) -> tuple[str, str, str]:
+    bare = Unischema(schema.name, [replace(field, classes=None) for field in schema.fields.values()])
+    digests = {name: _digests(f, len(f.classes)) for name, f in schema.fields.items() if f.classes}
+    return schema.to_json(), bare.to_json(), json.dumps(digests)
 
 
 _parsed = lru_cache(maxsize=8)(Unischema.from_json)  # a build's files all hold the same text

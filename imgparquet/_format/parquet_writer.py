@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from xxhash import xxh3_64
 
-from imgparquet._format.footer import CELL_SIZES_KEY, UNISCHEMA_KEY
+from imgparquet._format.footer import CELL_SIZES_KEY, schema_keys
 from imgparquet._format.manifest import DataFile
 from imgparquet._fs.folder import Folder
 from imgparquet._schema.decoding import binary_parts
@@ -40,7 +40,7 @@ class DataFileWriter:
             if compression is None and has_direct_layout(field) and not fixed_cell(field)
         }
         self._schema = pa.schema(map(arrow_field, fields))
-        self._unischema = schema.to_json()
+        self._unischema = schema
         self._stack = ExitStack()
         self._sink = _HashingSink(self._stack.enter_context(folder.writing(name)))
         self._writer = self._guarded(
@@ -65,7 +65,9 @@ class DataFileWriter:
         self._row_groups.append(len(table))
 
     def finish(self, partition: dict[str, Any]) -> DataFile:
-        footer = {UNISCHEMA_KEY: self._unischema, CELL_SIZES_KEY: json.dumps(self._cell_sizes)}
+        footer = schema_keys(self._unischema, self._sink.size) | {
+            CELL_SIZES_KEY: json.dumps(self._cell_sizes)
+        }
         self._writer.add_key_value_metadata(footer)
         self._guarded(self._writer.close)
         self._stack.close()

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from imgparquet._format.footer import ROW_GROUPS_KEY, UNISCHEMA_KEY
-from imgparquet._format.snapshot import COMMON_METADATA, latest_snapshot
+from imgparquet._format.snapshot import COMMON_METADATA, Snapshot, latest_snapshot
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.names import METADATA
 from imgparquet._fs.urls import open_folder
@@ -33,16 +33,23 @@ def find_gaps(survey: Survey, name: str, paths: Sequence[str]) -> Problems:
     return missing + missing_shards(paths)
 
 
-def _against_snapshot(folder: Folder, paths: set[str]) -> Problems:
-    """The files are ours. If this is one partition of a dataset, a folder above has their snapshot."""
+def snapshot_above(folder: Folder) -> tuple[Snapshot | None, str]:
+    """If this is one partition of a dataset, return its snapshot, and the partition's path in it."""
     prefix = ""
     with suppress(StorageError):  # the folders above may be closed to this user
         while not (snapshot := latest_snapshot(folder)) and (match := _LAST_PARTITION.fullmatch(folder.url)):
             folder, prefix = open_folder(match[1], folder.options), f"{match[2]}/{prefix}"
-        if snapshot:
-            listed = {path.removeprefix(prefix) for path in snapshot.files.paths if path.startswith(prefix)}
-            missing = [(path, "is missing") for path in sorted(listed - paths)]
-            return missing + [(path, "is not in the newest snapshot") for path in sorted(paths - listed)]
+        return snapshot, prefix
+    return None, prefix
+
+
+def _against_snapshot(folder: Folder, paths: set[str]) -> Problems:
+    """The files are ours."""
+    snapshot, prefix = snapshot_above(folder)
+    if snapshot:
+        listed = {path.removeprefix(prefix) for path in snapshot.files.paths if path.startswith(prefix)}
+        missing = [(path, "is missing") for path in sorted(listed - paths)]
+        return missing + [(path, "is not in the newest snapshot") for path in sorted(paths - listed)]
     return [(METADATA, "is missing, and only it can tell whether these files of imgparquet's are all there")]
 
 

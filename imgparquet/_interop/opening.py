@@ -12,12 +12,13 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
-from imgparquet._format.footer import SCHEMA_KEY, UNISCHEMA_KEY
+from imgparquet._format.footer import CLASSES_KEY, SCHEMA_KEY, UNISCHEMA_KEY, classes_fit
 from imgparquet._format.manifest import DataFile, Manifest
 from imgparquet._format.snapshot import COMMON_METADATA, ForeignSnapshot
 from imgparquet._fs.folder import Entry, Folder
+from imgparquet._fs.urls import open_folder
 from imgparquet._interop.array_codecs import ConvertedScalarCodec, EachCodec, ListCodec, is_list
-from imgparquet._interop.completeness import Problems, find_gaps
+from imgparquet._interop.completeness import Problems, find_gaps, snapshot_above
 from imgparquet._interop.conversion import MICROSECONDS, NANOSECONDS
 from imgparquet._interop.data_files import (
     list_files,
@@ -100,7 +101,7 @@ def _declared_schema(survey: Survey, is_one_file: bool) -> tuple[str, dict[str, 
         fields = dict(own[0].fields)
         for schema in own[1:]:
             fields |= {name: _field_for_both(fields.get(name, f), f) for name, f in schema.fields.items()}
-        return own[0].name, fields
+        return own[0].name, _with_classes(survey, fields, is_one_file)
     folder = survey.folder
     # Where parts of a folder were picked, each may be a dataset of its own.
     roots = sorted({_PARTITIONS_AND_FILE.sub("", file.entry.name) for file in survey.files} or {""})
@@ -113,6 +114,29 @@ def _declared_schema(survey: Survey, is_one_file: bool) -> tuple[str, dict[str, 
     if any(fields != schemas[0][1] for _, fields in schemas):
         raise SchemaError(f"The Petastorm datasets in {folder.url_of()!r} differ in schema. Open each alone.")
     return (schemas[0][0], {field.name: field for field in schemas[0][1]}) if schemas else ("parquet", {})
+
+
+def _with_classes(
+    survey: Survey, fields: dict[str, UnischemaField], is_one_file: bool
+) -> dict[str, UnischemaField]:
+    """Small files leave a long list of classes to their dataset's snapshot."""
+    folder = survey.folder
+    if not (digests := survey.metadata[CLASSES_KEY]):
+        return fields
+    snapshot, _ = snapshot_above(
+        open_folder(folder.url.rpartition("/")[0], folder.options) if is_one_file else folder
+    )
+    if not (snapshot and snapshot.schema and all(classes_fit(each, snapshot.schema) for each in digests)):
+        warn(
+            f"The files at {folder.url_of()!r} are read without their classes' names, which only the snapshot "
+            "of their dataset has. Open the whole dataset, or copy its _imgparquet folder too."
+        )
+        return fields
+    named = {name: field.classes for name, field in snapshot.schema.fields.items() if field.classes}
+    return {
+        name: replace(field, classes=named[name]) if name in named else field
+        for name, field in fields.items()
+    }
 
 
 def _field_for_both(first: UnischemaField, second: UnischemaField) -> UnischemaField:

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from xxhash import xxh3_64_hexdigest
 
-from imgparquet._format.footer import UNISCHEMA_KEY
+from imgparquet._format.footer import CLASSES_KEY, UNISCHEMA_KEY
 from imgparquet._fs.folder import Entry, Folder
 from imgparquet._fs.retry import with_retries
 from imgparquet._interop.data_files import has_parquet_suffix
@@ -130,7 +130,9 @@ class Survey:
     def __init__(self, folder: Folder, entries: list[Entry]) -> None:
         self.folder = folder
         self.columns: dict[str, SurveyedColumn] = {}
-        self.metadata: dict[bytes, set[bytes]] = {HUGGING_FACE_KEY: set(), UNISCHEMA_KEY: set()}
+        self.metadata: dict[bytes, set[bytes]] = {
+            key: set() for key in (HUGGING_FACE_KEY, UNISCHEMA_KEY, CLASSES_KEY)
+        }
         self.image_samples: dict[str, Iterator[bytes]] = {}
         self._lock = Lock()
         # The first file goes alone, so that it sets the order of the columns.

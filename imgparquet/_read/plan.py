@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from imgparquet._check import flag, function, megabytes, one_of, whole_number
+from imgparquet._read.binding import has_same_rows, was_same_view
 from imgparquet._read.io.columns import Batch, Loaded, Places
 from imgparquet._read.io.members import Concatenation
 from imgparquet._read.order import Order
@@ -180,11 +181,14 @@ def _start(view: View, enabled: bool, seed: int, window_mb: Any, state: Any) -> 
     if state is None:
         return Shuffle(enabled, seed, window(enabled)), Progress(0)
     saved, progress = _parse_state(view, state)
+    # After an edit, rows may have another size, and the same window_mb would give another window.
+    is_edited = (state["snapshot_id"], state["view"]) != (view.source.identity, view.digest)
+    has_other_window = not is_edited and window(saved.enabled) != saved.window
     # The state decides what was left at its default. Anything else has to agree with it.
     for name, value, disagrees in [
         ("shuffle", enabled, enabled and not saved.enabled),
         ("seed", seed, seed not in (0, saved.seed)),
-        ("window_mb", window_mb, window(saved.enabled) != saved.window and window_mb != DEFAULT_WINDOW_MB),
+        ("window_mb", window_mb, has_other_window and window_mb != DEFAULT_WINDOW_MB),
     ]:
         if disagrees:
             raise OptionError(
@@ -256,7 +260,7 @@ def _parse_state(view: View, state: Any) -> tuple[Shuffle, Progress]:
         ) from None
 
     url = view.name
-    if snapshot_id != view.source.identity:
+    if snapshot_id != view.source.identity and not has_same_rows(view, number, snapshot_id):
         if isinstance(view.source, Concatenation):
             raise OptionError(
                 f"The state was saved on other datasets or snapshots than those of {url}. "
@@ -270,7 +274,7 @@ def _parse_state(view: View, state: Any) -> tuple[Shuffle, Progress]:
             f"The state was saved on another dataset or snapshot than snapshot {view.snapshot.number} "
             f"of {url!r}. {advice}, or start without a state."
         )
-    if digest != view.digest:
+    if digest != view.digest and not was_same_view(view, digest):
         raise OptionError(
             f"The state was saved on another view of {url!r}. "
             "Apply the same select, where, subset and split, or start without a state."

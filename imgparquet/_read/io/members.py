@@ -53,7 +53,11 @@ class Concatenation:
     @cached_property
     def identity(self) -> str:
         members = [
-            (one.source.identity, one.constants, {name: new.tolist() for name, new in one.numbers.items()})
+            (
+                one.source.snapshot.rows_digest,
+                one.constants,
+                {name: new.tolist() for name, new in one.numbers.items()},
+            )
             for one in self.members
         ]
         return xxh3_128_hexdigest(ascii(members).encode())
