@@ -11,7 +11,8 @@ import numpy as np
 import imgparquet as ip
 from imgparquet._format.manifest import Manifest
 from imgparquet._format.records import BuildRecord
-from imgparquet._format.snapshot import Snapshot, create_snapshot
+from imgparquet._format.snapshot import Snapshot
+from imgparquet._format.snapshot_writer import create_snapshot
 from imgparquet._fs.urls import open_folder
 
 APPENDS = 1000

@@ -46,7 +46,9 @@ def note_on_repeats(folder: Folder, snapshot: Snapshot, *, values_may_vary: bool
     ours = _rows_of_build(folder, snapshot, record)
     path = ours.schema.fields.get("path")
     if path and not path.shape:
-        theirs = dataset_of(folder, replace(snapshot, files=_files_of(snapshot, earlier)))
+        theirs = dataset_of(
+            folder, replace(snapshot, files=snapshot.files.where(lambda path: record.id not in path))
+        )
         found = _repeated_paths(ours, theirs, values_may_vary)
     else:
         recent = (_rows_of_build(folder, snapshot, build) for build in earlier[-_SEARCHED_BUILDS:])

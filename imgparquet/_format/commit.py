@@ -9,7 +9,8 @@ from imgparquet._format.operations import Operation
 from imgparquet._format.petastorm_metadata import update_petastorm_metadata
 from imgparquet._format.records import rejections_name
 from imgparquet._format.retiring import finish_retiring, retire
-from imgparquet._format.snapshot import COMMON_METADATA, Snapshot, create_snapshot, read_snapshot
+from imgparquet._format.snapshot import COMMON_METADATA, Snapshot, read_snapshot
+from imgparquet._format.snapshot_writer import create_snapshot
 from imgparquet._format.workspace import Workspace, workspaces_in
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.names import METADATA

@@ -1,5 +1,6 @@
 """Finding a snapshot by its number or tag, and describing them all."""
 
+import warnings
 from collections import defaultdict
 from contextlib import suppress
 from typing import Any
@@ -16,7 +17,7 @@ from imgparquet._format.snapshot import (
 )
 from imgparquet._fs.folder import Folder
 from imgparquet._text import some_of
-from imgparquet.errors import DamagedDatasetError, NotFoundError
+from imgparquet.errors import DamagedDatasetError, ImgParquetWarning, NotFoundError
 
 
 def find_snapshot(folder: Folder, wanted: int | str | None, newest: int) -> Snapshot:
@@ -41,11 +42,11 @@ def history_of(folder: Folder, count: int | None = None) -> list[dict[str, Any]]
     numbers = snapshot_numbers(folder)[-(count or 0) :]
     if not numbers:
         return []
-    latest, tags = read_snapshot(folder, numbers[-1]), defaultdict(list)
-    for name, number in sorted(latest.tags.items()):
+    latest, tags = _newest_sound(folder, numbers[-1], numbers[0] - 1), defaultdict(list)
+    for name, number in sorted(latest.tags.items()) if latest else ():
         tags[number].append(name)
 
-    def describe(number: int) -> dict[str, Any] | None:
+    def described(number: int) -> dict[str, Any] | None:
         stored = read_stored(folder, number)
         with naming_damage(folder, number):
             if has_feature(stored, "tombstone"):
@@ -59,7 +60,14 @@ def history_of(folder: Folder, count: int | None = None) -> list[dict[str, Any]]
                 "tags": tags.get(number, []),
             }
 
-    kept = [number for number in numbers if not latest.has_ended(number)]
+    def describe(number: int) -> dict[str, Any] | None:
+        try:
+            return described(number)
+        except DamagedDatasetError as error:
+            warnings.warn(str(error), ImgParquetWarning, stacklevel=1)
+            return None
+
+    kept = [number for number in numbers if not (latest and latest.has_ended(number))]
     return [entry for entry in folder.each(describe, kept) if entry]
 
 

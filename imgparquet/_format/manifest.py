@@ -23,6 +23,7 @@ SIDE = re.compile(rf"{METADATA}/columns/(?P<build>[0-9a-f]{{16}})-\d+\.columns")
 
 _MAX_COUNT = 2**53
 _MAX_ROWS = 2**62
+_CHECKED_AT_ONCE = 2**10
 _ENTRY_KEYS = {"path", "size", "row_groups", "checksum", "partition"}
 
 
@@ -160,7 +161,10 @@ class Manifest:
             raise ValueError(f"it lists {some_of(repeated)} more than once")
         if not self:
             return
-        if not _is_inside("/".join(self.paths)):
+        batches = (
+            self.paths[start : start + _CHECKED_AT_ONCE] for start in range(0, len(self), _CHECKED_AT_ONCE)
+        )
+        if not all(_is_inside("/".join(batch)) for batch in batches):
             raise ValueError(
                 f"the entry for {next(p for p in self.paths if not _is_inside(p))!r} is not valid"
             )
@@ -176,10 +180,10 @@ class Manifest:
     def bytes(self) -> int:
         return int(self.sizes.sum())
 
-    @property
+    @cached_property
     def file_rows(self) -> np.ndarray:
         """The rows in each file."""
-        return np.diff(_bounds(self.row_groups)[self.group_bounds])
+        return np.add.reduceat(self.row_groups, self.group_bounds[:-1])
 
     def side_files(self) -> list[SideFile]:
         return [side for text in self.sides for side in _parsed_sides(text)]
@@ -303,7 +307,9 @@ def _is_inside(path: str) -> bool:
 
 
 def _bounds(counts: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], counts.cumsum()])
+    bounds = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=bounds[1:])
+    return bounds
 
 
 def _is_valid(entry: dict[str, Any], partition_by: set[str]) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,15 @@ class BuildRecord:
     filtered: int
     notes: list[str]
 
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "BuildRecord":
+        build = cls(**stored)
+        counts = (build.rows, build.rejected, build.ignored, build.filtered)
+        if {*map(type, counts)} != {int} or min(counts) < 0 or not isinstance(build.notes, list):
+            raise ValueError(f"the entry for the build {build.id} is not valid")
+        checked_id(build.id)
+        return build
+
     def to_json(self) -> dict[str, Any]:
         return vars(self)
 
@@ -38,6 +47,10 @@ class KeyFile:
     checksum: str
     purged: bool
     forgotten: bool = False  # by an overwrite; those of a purge stay listed, for a restore
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "KeyFile":
+        return cls(**{**stored, "id": checked_id(stored["id"])})
 
     @property
     def path(self) -> str:
@@ -68,15 +81,7 @@ def stamped_rejections_of(folder: Folder, builds: Iterable[BuildRecord]) -> list
     return rejections
 
 
-def check_records(builds: Sequence[BuildRecord], abandoned: Sequence[str], keys: Sequence[KeyFile]) -> None:
-    """Raise ValueError unless a writer could have stored these."""
-    ids = [build.id for build in builds]
-    named = [*ids, *abandoned, *(file.id for file in keys)]
-    if not (all(named) and re.fullmatch(r"[0-9a-f]*", "".join(named))):
+def checked_id(stored: Any) -> str:
+    if not re.fullmatch(r"[0-9a-f]+", stored):
         raise ValueError("a build's id is not valid")
-    if len(set(ids) - set(abandoned)) < len(ids):
-        raise ValueError("it lists a build twice, or as both committed and abandoned")
-    for build in builds:
-        counts = (build.rows, build.rejected, build.ignored, build.filtered)
-        if {*map(type, counts)} != {int} or min(counts) < 0 or not isinstance(build.notes, list):
-            raise ValueError(f"the entry for the build {build.id} is not valid")
+    return stored

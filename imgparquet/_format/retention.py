@@ -14,7 +14,7 @@ from imgparquet._format.records import BuildRecord, KeyFile, rejections_name
 from imgparquet._format.segments import read_segment
 from imgparquet._format.snapshot import Snapshot, has_feature, naming_damage, read_stored, segments_in
 from imgparquet._fs.folder import Folder
-from imgparquet.errors import NotFoundError
+from imgparquet.errors import DamagedDatasetError, NotFoundError
 
 
 @dataclass
@@ -39,7 +39,7 @@ def expired(folder: Folder, latest: Snapshot, cutoff: float, not_from: int) -> l
         # The very next one superseded it, even if only its tombstone is left.
         created = following["created"]
         if following["snapshot"] > number + 1:
-            with suppress(NotFoundError):
+            with suppress(NotFoundError, DamagedDatasetError):
                 created = read_stored(folder, number + 1).get("created") or created
         with naming_damage(folder, following["snapshot"]):
             if datetime.fromisoformat(created).timestamp() <= cutoff:
@@ -77,4 +77,4 @@ def _unseen_lists(folder: Folder, stored: dict[str, Any], seen: set[str]) -> Ite
         for segment in (segment for segment in segments if segment.path not in seen):
             seen.add(segment.path)
             if key in ("files", "builds", "deleted_keys"):
-                yield key, read_segment(folder, segment)
+                yield key, read_segment(folder, segment, dict)

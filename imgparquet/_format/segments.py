@@ -7,6 +7,7 @@ as they gather, so a list of n entries has about log n of them, and each entry i
 import json
 import re
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ SEGMENT = re.compile(r"(?P<snapshot>\d{6,})-(?P<checksum>[0-9a-f]{16})\.(manifes
 _TAIL_BYTES = 1500
 _MERGED_AT_ONCE = 4
 _MOST_ENTRIES = 2**14  # so that an edit of one file rewrites only so many entries
+_REMEMBERED_BYTES = 2**17
 _INTEGERS = pa.large_list(pa.int64())
 _MANIFEST_SCHEMA = pa.schema(
     [
@@ -90,17 +92,25 @@ class SegmentWriter:
         return segment
 
 
-def read_segment(folder: Folder, segment: Segment) -> Any:
-    """Return a Manifest, or a list. Raise ValueError if the file is not what was written."""
+def read_segment(folder: Folder, segment: Segment, parse: Callable[[Any], Any] = str) -> Any:
+    """Return a Manifest, or a list's entries through `parse`. Raise ValueError if the file is not as written."""
     if not (match := SEGMENT.fullmatch(segment.name)):
         raise ValueError(f"{segment.name!r} is not a manifest's name")
     data = folder.read(segment.path)
     if xxh3_64_hexdigest(data) != match["checksum"]:
         raise ValueError(f"the checksum of {segment.path!r} differs from the one written")
-    entries = _parsed_manifest(data) if segment.name.endswith(".manifest") else json.loads(data)
+    entries = (_remembered if len(data) <= _REMEMBERED_BYTES else _parsed)(data, parse)
     if len(entries) != segment.length:
         raise ValueError(f"{segment.path!r} has {len(entries):,} entries instead of {segment.length!r}")
     return entries
+
+
+def _parsed(data: bytes, parse: Callable[[Any], Any]) -> Any:
+    return _parsed_manifest(data) if data.startswith(b"PAR1") else tuple(map(parse, json.loads(data)))
+
+
+# A process that appends again and again meets the same segments each time.
+_remembered = lru_cache(maxsize=64)(_parsed)
 
 
 def _identities(entries: Any) -> list[Any]:
@@ -182,14 +192,24 @@ def _parsed_manifest(data: bytes) -> Manifest:
     reader = ParquetReader()
     reader.open(pa.BufferReader(data))
     table = reader.read_all(use_threads=False)
-    column: Callable[[str], Any] = lambda name: table[name].combine_chunks()  # noqa: E731
+
+    def column(name: str) -> Any:
+        return table[name].chunk(0) if table[name].num_chunks == 1 else table[name].combine_chunks()
+
+    def repetitive(name: str) -> list[str]:
+        """Most often all files have the same text here, and then share one string."""
+        texts = column(name)
+        is_constant = texts[1:].equals(texts[:-1])
+        return [texts[0].as_py()] * len(texts) if is_constant else texts.to_pylist()
 
     def integers(array: pa.Array, dtype: type = np.int64) -> np.ndarray:
         if array.type != pa.from_numpy_dtype(dtype) or array.null_count:
             raise ValueError(f"a manifest has a column of {array.type}, or nulls")
-        return np.frombuffer(array.buffers()[1], dtype)[array.offset :][: len(array)].astype(np.int64)
+        return np.frombuffer(array.buffers()[1], dtype)[array.offset :][: len(array)].astype(
+            np.int64, copy=False
+        )
 
-    groups, runs, texts = column("row_groups"), column("id_runs"), column("partition").to_pylist()
+    groups, runs, texts = column("row_groups"), column("id_runs"), repetitive("partition")
     partitions = {text: json.loads(text) for text in set(texts)}
     return Manifest(
         paths=column("path").to_pylist(),
@@ -200,5 +220,5 @@ def _parsed_manifest(data: bytes) -> Manifest:
         partitions={key: [partitions[text][key] for text in texts] for key in partitions[texts[0]]},
         run_bounds=integers(runs.offsets, np.int32) // 2,
         runs=integers(runs.values).reshape(-1, 2),
-        sides=column("sides").to_pylist(),
+        sides=repetitive("sides"),
     )

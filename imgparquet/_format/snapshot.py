@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,13 +14,12 @@ import pyarrow as pa
 from xxhash import xxh3_64
 
 from imgparquet._format.manifest import Manifest
-from imgparquet._format.numbering import leave_hint, newest_number, snapshot_name
-from imgparquet._format.records import BuildRecord, KeyFile, check_records
-from imgparquet._format.segments import Segment, SegmentWriter, read_segment
+from imgparquet._format.numbering import newest_number, snapshot_name
+from imgparquet._format.records import BuildRecord, KeyFile, checked_id
+from imgparquet._format.segments import Segment, read_segment
 from imgparquet._fs.folder import Folder
-from imgparquet._fs.names import METADATA
 from imgparquet._schema.codecs import CODEC_FEATURES
-from imgparquet._schema.unischema import Unischema, features_of, field_from_dict, field_to_dict
+from imgparquet._schema.unischema import Unischema, field_from_dict
 from imgparquet._text import some_of
 from imgparquet.errors import DamagedDatasetError, FormatVersionError, NotFoundError
 
@@ -28,11 +27,8 @@ COMMON_METADATA = "_common_metadata"  # Petastorm's
 
 _LATEST_VERSION = 2
 _FEATURES = {*CODEC_FEATURES, "manifests", "history", "tombstone"}
-# Without manifests each snapshot repeats the last, so this bounds its size times the number of its builds.
-_OVERSIZED_BYTES = 2**22
-_LEAST_ENTRY_BYTES = 128
 # What a snapshot with manifests stores as it is, beside its lists.
-_PLAIN_KEYS = {
+PLAIN_KEYS = {
     "lineage": str,
     "next_row_id": int,
     "field_ids": dict,
@@ -43,7 +39,14 @@ _PLAIN_KEYS = {
     "salt": str,
     "ended": list,
 }
-_LISTS = ("files", "builds", "abandoned", "finished", "deleted_keys", "retiring")
+# Its lists beside the files and the classes, with what parses an entry of each.
+LISTS: dict[str, Callable[[Any], Any]] = {
+    "builds": BuildRecord.from_json,
+    "abandoned": checked_id,
+    "finished": checked_id,
+    "deleted_keys": KeyFile.from_json,
+    "retiring": str,
+}
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ class Snapshot:
 
     @property
     def rows(self) -> int:
-        return int(self.files.row_groups.sum())
+        return int(self.files.file_rows.sum())
 
     @property
     def stored_schema(self) -> Unischema:
@@ -181,35 +184,6 @@ def naming_damage(folder: Folder, number: int) -> Iterator[None]:
         ) from None
 
 
-def create_snapshot(folder: Folder, snapshot: Snapshot, previous: Snapshot | None) -> Snapshot | None:
-    """Commit a snapshot, and return it as it was stored. Return None if another writer took its number."""
-    data = _without_manifests(snapshot)
-    if data is None:
-        writer = SegmentWriter(snapshot.number)
-        snapshot, data = _with_manifests(snapshot, previous, writer)
-        writer.save(folder)
-    created = folder.create(snapshot_name(snapshot.number), data)
-    folder.sync([METADATA])
-    if not created:
-        return None
-    leave_hint(folder, snapshot.number)
-    return snapshot
-
-
-def write_tombstone(folder: Folder, number: int) -> None:
-    """Replace a snapshot by a file that holds its number, and all that slow writers and readers' states ask of it."""
-    try:
-        snapshot = read_snapshot(folder, number)
-        if snapshot.is_tombstone:
-            return
-        kept = {key: getattr(snapshot, key) for key in ("id", "operation", "created", "rows_digest")}
-    except DamagedDatasetError:
-        kept = dict.fromkeys(("id", "operation", "created", "rows_digest"), "")
-    folder.write(
-        snapshot_name(number), json.dumps({"format_version": 2, "features": ["tombstone"], **kept}).encode()
-    )
-
-
 def has_feature(stored: dict[str, Any], feature: str) -> bool:
     return stored["format_version"] > 1 and feature in stored["features"]
 
@@ -217,61 +191,6 @@ def has_feature(stored: dict[str, Any], feature: str) -> bool:
 def segments_in(stored: dict[str, Any]) -> dict[str, list[Segment]]:
     listed = stored["manifests"] if has_feature(stored, "manifests") else {}
     return {key: [Segment(*segment) for segment in segments] for key, segments in listed.items()}
-
-
-def _head(snapshot: Snapshot, features: list[str]) -> dict[str, Any]:
-    features = [*(features_of(snapshot.schema) if snapshot.schema else []), *features]
-    schema = snapshot.schema
-    return {
-        # The oldest version that can hold it, so that earlier releases read all that they can.
-        **({"format_version": 2, "features": features} if features else {"format_version": 1}),
-        "id": snapshot.id,
-        "operation": snapshot.operation,
-        "created": snapshot.created,
-        "unischema": schema
-        and {"name": schema.name, "fields": [*map(field_to_dict, schema.fields.values())]},
-        "partition_by": snapshot.partition_by,
-        "petastorm": snapshot.petastorm,
-    }
-
-
-def _without_manifests(snapshot: Snapshot) -> bytes | None:
-    """Return None if the snapshot needs manifests."""
-    most = _OVERSIZED_BYTES // max(1, len(snapshot.builds))
-    needs_manifests = snapshot.segments is not None or snapshot.keeps_history or snapshot.ended
-    if needs_manifests or len(snapshot.files) * _LEAST_ENTRY_BYTES > most:
-        return None
-    stored = {
-        **_head(snapshot, []),
-        "builds": [build.to_json() for build in snapshot.builds],
-        "abandoned": snapshot.abandoned,
-        "files": [replace(file, id_runs=()).to_json() for file in snapshot.files],
-    }
-    data = json.dumps(stored).encode()
-    return data if len(data) <= most else None
-
-
-def _with_manifests(
-    snapshot: Snapshot, previous: Snapshot | None, writer: SegmentWriter
-) -> tuple[Snapshot, bytes]:
-    stored = _head(snapshot, ["manifests", *["history"] * snapshot.keeps_history])
-    stored |= {"rows": snapshot.rows} | {key: getattr(snapshot, key) for key in _PLAIN_KEYS}
-    before, reusable = (_lists(previous), previous.segments or {}) if previous else ({}, {})
-    segments: dict[str, list[Segment]] = {}
-    tails = {}
-    for key, entries in _lists(snapshot).items():
-        cut, tails[key] = writer.cut(entries, before.get(key, []), reusable.get(key, ()))
-        segments |= {key: cut} if cut else {}
-    for each in stored["unischema"]["fields"] if snapshot.schema else ():
-        each["classes"] = tails.pop(f"classes/{each['name']}", None)
-    data = json.dumps({**stored, "manifests": segments, **tails}, separators=(",", ":"))
-    return replace(snapshot, segments=segments), data.encode()
-
-
-def _lists(snapshot: Snapshot) -> dict[str, Any]:
-    fields = snapshot.schema.fields.values() if snapshot.schema else ()
-    classes = {f"classes/{each.name}": each.classes for each in fields if each.classes is not None}
-    return {key: getattr(snapshot, key) for key in _LISTS} | classes
 
 
 def _check_is_readable(stored: dict[str, Any], url: str) -> None:
@@ -292,16 +211,23 @@ def _from_json(folder: Folder, stored: dict[str, Any], number: int) -> Snapshot:
     if has_feature(stored, "tombstone"):
         return replace(bare, is_tombstone=True)
     segments = segments_in(stored)
-    wanted = [*chain.from_iterable(segments.values())]
-    read = dict(zip(wanted, folder.each(lambda each: read_segment(folder, each), wanted), strict=True))
+    parser_of = {segment: LISTS.get(key, str) for key, listed in segments.items() for segment in listed}
+    parts = folder.each(lambda pair: read_segment(folder, *pair), parser_of.items())
+    read = dict(zip(parser_of, parts, strict=True))
 
-    def whole(key: str, tail: Any) -> Any:
-        return [*chain.from_iterable(map(read.get, segments[key])), *tail] if key in segments else tail  # type: ignore[arg-type]
+    def whole(key: str, tail: Any) -> list[Any]:
+        if not isinstance(tail, list):
+            raise ValueError(f"its {key} are not a list")
+        earlier = chain.from_iterable(read[segment] for segment in segments.get(key, ()))
+        return [*earlier, *map(LISTS.get(key, str), tail)]
+
+    def with_classes(each: dict[str, Any]) -> dict[str, Any]:
+        key = f"classes/{each['name']}"
+        return {**each, "classes": whole(key, each["classes"])} if key in segments else each
 
     schema, partition_by = stored["unischema"], list(stored["partition_by"])
     if schema is not None:
-        listed = ({**f, "classes": whole(f"classes/{f['name']}", f["classes"])} for f in schema["fields"])
-        schema = Unischema(schema["name"], map(field_from_dict, listed))
+        schema = Unischema(schema["name"], map(field_from_dict, map(with_classes, schema["fields"])))
     fields = schema.fields if schema else {}
     if len(fields.keys() & partition_by) < len(partition_by):
         raise ValueError(f"its schema does not fit the partition columns {some_of(partition_by)}")
@@ -310,7 +236,7 @@ def _from_json(folder: Folder, stored: dict[str, Any], number: int) -> Snapshot:
     files.check([fields[key] for key in partition_by])
     if schema is None and files:
         raise ValueError("it has files but no schema")
-    builds = [BuildRecord(**build) for build in whole("builds", stored["builds"])]
+    builds = whole("builds", stored["builds"])
     snapshot = replace(
         bare,
         schema=schema,
@@ -318,25 +244,26 @@ def _from_json(folder: Folder, stored: dict[str, Any], number: int) -> Snapshot:
         partition_by=partition_by,
         petastorm=stored["petastorm"],
         builds=builds,
-        abandoned=list(whole("abandoned", stored["abandoned"])),
+        abandoned=whole("abandoned", stored["abandoned"]),
         lineage=builds[0].id if builds else "",
         salt=builds[0].id if builds else "",
-        next_row_id=int(files.row_groups.sum()),
+        next_row_id=int(files.file_rows.sum()),
         field_ids={name: index for index, name in enumerate(fields)},
         next_field_id=len(fields),
     )
     if has_feature(stored, "manifests"):
         snapshot = replace(
             snapshot,
-            **{key: stored[key] for key in _PLAIN_KEYS},
-            finished=list(whole("finished", stored["finished"])),
-            deleted_keys=[KeyFile(**each) for each in whole("deleted_keys", stored["deleted_keys"])],
-            retiring=list(whole("retiring", stored["retiring"])),
+            **{key: stored[key] for key in PLAIN_KEYS},
+            finished=whole("finished", stored["finished"]),
+            deleted_keys=whole("deleted_keys", stored["deleted_keys"]),
+            retiring=whole("retiring", stored["retiring"]),
             keeps_history=has_feature(stored, "history"),
             segments=segments,
         )
         _check_version_2(snapshot, stored)
-    check_records(snapshot.builds, snapshot.abandoned, snapshot.deleted_keys)
+    if len({build.id for build in builds} - set(snapshot.abandoned)) < len(builds):
+        raise ValueError("it lists a build twice, or as both committed and abandoned")
     if not snapshot.keeps_history and snapshot.rows != sum(build.rows for build in builds):
         raise ValueError("its files do not hold the rows that its builds wrote")
     return snapshot
@@ -347,9 +274,8 @@ def _check_version_2(snapshot: Snapshot, stored: dict[str, Any]) -> None:
     numbers = [*snapshot.tags.values(), *(end for first, last in snapshot.ended for end in (first, last))]
     problems = {
         "a key has a value of the wrong type": any(
-            type(stored[k]) is not kind for k, kind in _PLAIN_KEYS.items()
-        )
-        or not all(isinstance(text, str) for text in [*snapshot.finished, *snapshot.retiring]),
+            type(stored[k]) is not kind for k, kind in PLAIN_KEYS.items()
+        ),
         "its files do not hold the rows that it counts": snapshot.rows != stored["rows"],
         "a row's id is not below next_row_id": snapshot.files.runs.sum(axis=1).max(initial=0)
         > snapshot.next_row_id,

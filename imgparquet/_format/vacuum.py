@@ -24,8 +24,8 @@ from imgparquet._format.snapshot import (
     Snapshot,
     latest_snapshot,
     read_snapshot,
-    write_tombstone,
 )
+from imgparquet._format.snapshot_writer import write_tombstone
 from imgparquet._format.workspace import Workspace, is_settled, new_id, workspaces_in
 from imgparquet._fs.election import VOTE
 from imgparquet._fs.folder import Entry, Folder
@@ -124,11 +124,14 @@ def clear_away(
         elif match := _STAGED.fullmatch(entry.name):
             if match[1] in settled_ids:
                 staged.append(entry)
-        elif _DRAFT.fullmatch(entry.name) and entry.modified <= cutoff:
-            loose.append(entry)
+        elif _DRAFT.fullmatch(entry.name):
+            # Only a writer with a workspace copies data files, and such a copy may hold purged rows.
+            is_copy = entry.name.startswith(RETIRED_FOLDER) or "=" in entry.name
+            if entry.modified <= cutoff or (is_copy and len(settled) == len(builds)):
+                loose.append(entry)
         elif after.has_ended(number := number_of(entry.name)) and entry.size > _TOMBSTONE_BYTES:
             ended.append(number)
-    loose += _dispensable(folder, after, parts, set(dead))
+    loose += _dispensable(folder, after, parts, set(dead), settled_ids)
     unneeded, spare_copies = _unneeded_by_history(folder, after, entries)
     if len(settled) < len(builds):
         spare_copies = []
@@ -207,7 +210,7 @@ def _unneeded_by_history(
 
 
 def _dispensable(
-    folder: Folder, after: Snapshot, parts: list[tuple[str, Entry]], dead: set[str]
+    folder: Folder, after: Snapshot, parts: list[tuple[str, Entry]], dead: set[str], in_workspaces: set[str]
 ) -> list[Entry]:
     """Return those of the abandoned builds' data files that may go.
 
@@ -224,7 +227,8 @@ def _dispensable(
         except (NotFoundError, DamagedDatasetError):
             snapshot = None
         if snapshot is None or snapshot.is_tombstone:
-            overwritten |= wanted  # any of them may have been, and nothing now says which files were its own
+            # Any that has lost its workspace may have been, and nothing now says which files were its own.
+            overwritten |= wanted - in_workspaces
             break
         builds = {record.id for record in snapshot.builds}
         if builds & wanted:

@@ -98,7 +98,8 @@ def workspaces_in(folder: Folder) -> list[Workspace]:
 
 def unfinished_builds(folder: Folder) -> list[dict[str, Any]]:
     """Describe the builds that may yet commit."""
-    workspaces, latest = workspaces_in(folder), latest_snapshot(folder)
+    workspaces = workspaces_in(folder)
+    latest = latest_snapshot(folder) if workspaces else None
     return [
         {
             "id": workspace.id,

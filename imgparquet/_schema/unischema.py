@@ -207,4 +207,4 @@ def _normalize_classes(classes: Iterable[str], dtype: Any) -> list[str]:
         raise SchemaError(f"classes must be a list of names, not {classes!r}.")
     if kind_of(dtype) not in "iu":
         raise SchemaError(f"Only an integer field can have classes, and this one is {dtype_name(dtype)}.")
-    return [str(name) for name in classes]
+    return list(map(str, classes))

@@ -114,3 +114,73 @@ def test_the_documented_format_is_enough_to_read_a_dataset(tmp_path, version):
         end_to_end = b"".join(len(row["varying"]).to_bytes(4, "little") + row["varying"] for row in stored)
         assert data[end - sum(4 + size for size in sizes) : end] == end_to_end
     assert_holds(rows, [0, 2, 4, 1, 3, 5, 6, 7])
+
+
+def write_edited_sample(url):
+    """Write what tests/formats/version-2-edited holds: a tag, deletes, a purge, a side file and manifests."""
+    options = {"scheduler": "sync", "mode": "append", "partition_by": "label"}
+    for number in range(0, 12, 2):
+        ds = ip.write_dataset(map(expected_row, [number, number + 1]), url, SCHEMA, **options)
+    ds = ip.write_dataset(map(expected_row, range(12, 18)), url, **options)
+    ds = ip.delete_rows(ds.where([("id", "==", 16)]), purge=True, scheduler="sync")
+    ip.tag(ds, "before")
+    ds = ip.delete_rows(ds.where([("id", "in", [0, 15])]), scheduler="sync")
+    ds = ip.add_columns(ds, {"half": ds[:]["id"] / 2}, scheduler="sync")
+    ip.write_dataset([expected_row(18)], url, **options)
+
+
+BEFORE_THE_EDITS = [*range(12), 12, 14, 13, 15, 17]
+AFTER_THE_EDITS = [*range(1, 12), 12, 14, 13, 17, 18]
+
+
+def test_an_edited_dataset_of_version_2_opens_whole_and_takes_more_edits(tmp_path):
+    url = shutil.copytree(FIXTURES / "version-2-edited", tmp_path / "copy")
+    ds, before = ip.open_dataset(url), ip.open_dataset(url, snapshot="before")
+    assert_holds(list(ds.select(SCHEMA.fields)), AFTER_THE_EDITS)
+    assert list(ds[:]["half"]) == [number / 2 for number in AFTER_THE_EDITS[:-1]] + [None]
+    assert_holds(list(before), BEFORE_THE_EDITS)
+    assert [entry["snapshot"] for entry in ip.history(ds)] == [1, 2, 3, 4, 5, 6, 8, 9, 10, 11, 12]
+    assert ip.verify(ds, scheduler="sync")["ok"] and ip.verify(before, scheduler="sync")["ok"]
+
+    rows = map(expected_row, [0, 16, 19])
+    assert (
+        len(ip.write_dataset(rows, url, mode="append", skip_existing="id", scheduler="sync")) == len(ds) + 1
+    )
+    assert_holds(list(ip.restore(before)), BEFORE_THE_EDITS)
+
+
+def documented_rows(folder, snapshot):
+    """Yield each row's id, and its `id` and `half` columns, by following docs/format.md."""
+    files = []
+    for name, count in snapshot["manifests"].get("files", []):
+        data = (folder / "_imgparquet/manifests" / name).read_bytes()
+        entries = pq.ParquetFile(io.BytesIO(data)).read().to_pylist()
+        assert (len(entries), xxhash.xxh3_64_hexdigest(data)) == (count, name.split("-")[1].split(".")[0])
+        files += [entry | {"sides": json.loads(entry["sides"] or "[]")} for entry in entries]
+    assert files
+    for file in files + snapshot["files"]:
+        path = folder / file["path"]
+        retired = folder / "_imgparquet/retired" / path.with_suffix(".retired").name
+        columns = pq.ParquetFile(path if path.exists() else retired).read().to_pydict()
+        for side in file.get("sides", []):
+            columns |= pq.ParquetFile(folder / side["path"]).read(side["columns"]).to_pydict()
+        runs = np.reshape(file["id_runs"], (-1, 2))
+        ids = [row_id for first, length in runs for row_id in range(first, first + length)]
+        yield from zip(ids, columns["id"], columns.get("half", [None] * len(ids)), strict=True)
+
+
+def test_the_documented_format_is_enough_to_read_an_edited_dataset_and_its_history(tmp_path):
+    write_edited_sample(tmp_path)
+    snapshots = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("_imgparquet/snapshot-*"))]
+    newest = snapshots[-1]
+    assert (newest["features"], newest["ended"], newest["added"]) == (
+        ["manifests", "history"],
+        [[7, 7]],
+        ["half"],
+    )
+    assert snapshots[6]["features"] == ["tombstone"]
+    id_of = {number: position for position, number in enumerate([*range(12), 12, 14, 16, 13, 15, 17, 18])}
+    tagged = snapshots[newest["tags"]["before"] - 1]
+    assert list(documented_rows(tmp_path, tagged)) == [(id_of[n], n, None) for n in BEFORE_THE_EDITS]
+    expected = [(id_of[n], n, n / 2 if n < 18 else None) for n in AFTER_THE_EDITS]
+    assert list(documented_rows(tmp_path, newest)) == expected

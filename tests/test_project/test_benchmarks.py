@@ -89,6 +89,12 @@ def test_the_growth_benchmark_runs_a_read_and_a_build_at_both_sizes(tmp_path, sh
 
 
 @pytest.mark.slow
+def test_the_snapshots_benchmark_appends_and_opens_its_simulated_dataset(tmp_path, shared_data):
+    report = run_benchmark("snapshots.py", tmp_path, shared_data)
+    assert "Metadata written" in report and "| 2,0" in report
+
+
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_every_feed(tmp_path, shared_data, vision_python):
     small = ["--device=cpu", "--batch-size=2", "--steps=1", "--models=resnet18"]
     assert "gpu_decode" in run_benchmark("gpu.py", tmp_path, shared_data, *small, python=vision_python)

@@ -42,7 +42,9 @@ class Spans(NamedTuple):
 
 def bounds_of(counts: np.ndarray) -> np.ndarray:
     """Return where each of some consecutive parts starts, and where the last one ends."""
-    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+    bounds = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=bounds[1:])
+    return bounds
 
 
 @dataclass(frozen=True)
