@@ -95,6 +95,7 @@ def test_the_order_and_a_stratified_split_are_pinned(tmp_path):
     assert ids_of(parts["val"]) == [6, 26, 29, 32, 41, 56]
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     layout=st.integers(0, 4),
