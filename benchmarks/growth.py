@@ -47,14 +47,14 @@ def drain(steps: object, rows: int) -> None:
 
 
 def write_photos(folder: Path, rows: int) -> None:
-    images = np.broadcast_to(noise(224, 224, 3), (rows, 224, 224, 3))
+    images = np.broadcast_to(noise(112, 112, 3), (rows, 112, 112, 3))
     source = ip.from_arrays(image=images, label=np.arange(rows) % 50)
-    ip.write_dataset(source, folder, row_group_mb=8, scheduler="sync")
+    ip.write_dataset(source, folder, row_group_mb=4, scheduler="sync")
 
 
 def read_filtered(folder: Path, empty: Path, rows: int) -> None:
     view = ip.open_dataset(f"far://{folder}", cache_dir=empty).where([("label", "==", 0)])
-    drain(view.reader(batch_size=4, shuffle=True, window_mb=32), len(view))
+    drain(view.reader(batch_size=4, shuffle=True, window_mb=8), len(view))
 
 
 def write_masks(folder: Path, rows: int) -> None:
@@ -149,9 +149,9 @@ def load_with_workers(folder: Path, empty: Path, rows: int) -> None:
 
 
 CASES = {
-    "filtered": Case("A 2% view through a cold cache", 400, write_photos, read_filtered),
+    "filtered": Case("A 2% view through a cold cache", 2000, write_photos, read_filtered),
     "masks": Case("Compressed masks, window_mb=8", 150, write_masks, read_masks),
-    "ahead": Case("Decoding ahead on 64 threads", 160, write_large_photos, read_slowly),
+    "ahead": Case("Decoding ahead on 64 threads", 300, write_large_photos, read_slowly),
     "originals": Case("Originals of 1 MB with size=32", 50, write_bitmaps, build_originals),
     "classes": Case("A partition for each class", 100, write_classes, build_partitions),
     "appends": Case("Appends of one row", 30, lambda *_: None, append_often),

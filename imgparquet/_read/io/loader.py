@@ -34,7 +34,7 @@ from imgparquet._schema.unischema import UnischemaField, is_scalar
 
 _CONCURRENT_ROW_GROUPS = 16
 _CONCURRENT_REQUESTS = 32
-_LEAST_BYTES_ON_THE_WAY = 2**25
+_LEAST_BYTES_ON_THE_WAY = 2**24
 _WORTH_A_MAPPING = 2**16  # bytes; a process has only so many mappings
 _WORTH_KEEPING = 0.75  # of a buffer; if less of it is wanted, that part is copied out
 _FOOTER_GROWTH = 10  # once parsed

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -264,7 +264,13 @@ class RemoteFetcher:
 
     def fetch(self, file: DataFile, wants: list[Want]) -> Extents:
         ranges = self._ranges(file, wants)
-        parts = self._requests.map(lambda part: self.read(file, *part), ranges)
+        # This thread fetches the longest: malloc keeps as much for each thread as it has ever held.
+        longest = max(ranges, key=lambda part: part[1] - part[0])
+        others = {
+            one: self._requests.submit(partial(self.read, file, *one)) for one in ranges if one != longest
+        }
+        own = self.read(file, *longest)
+        parts = [own if one == longest else others[one].result() for one in ranges]
         return Extents([start for start, _ in ranges], [_as_array(part) for part in parts])
 
     def _ranges(self, file: DataFile, wants: list[Want]) -> list[Range]:
