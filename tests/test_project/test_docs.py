@@ -1,5 +1,6 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -9,6 +10,8 @@ import pytest
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FRAMEWORKS = ["torch", "tensorflow", "lightning", "accelerate", "transformers"]
+TUTORIAL = ROOT / "docs/tutorial.md"
 
 
 def blocks(page, language):
@@ -17,7 +20,7 @@ def blocks(page, language):
 
 
 def frameworks_of(page):
-    return [name for name in ("torch", "tensorflow") if name in "".join(blocks(page, "python"))]
+    return [name for name in FRAMEWORKS if name in "".join(blocks(page, "python"))]
 
 
 def pages_with(language):
@@ -25,7 +28,8 @@ def pages_with(language):
         marks = [pytest.mark.framework, pytest.mark.slow] if frameworks_of(page) else []
         return pytest.param(page, id=page.name, marks=marks)
 
-    return pytest.mark.parametrize("page", [case(page) for page in PAGES if blocks(page, language)])
+    pages = [page for page in PAGES if page != TUTORIAL and blocks(page, language)]
+    return pytest.mark.parametrize("page", [case(page) for page in pages])
 
 
 def run(command, folder):
@@ -48,6 +52,33 @@ def test_the_commands_of_a_page_run(name, photos):
     assert commands
     for command in commands:
         run(["-m", *shlex.split(command, comments=True)], photos.parent)
+
+
+def tutorial_script():
+    """Return the tutorial as one program, with its commands in their places among its Python."""
+    lines = ["import shlex, subprocess, sys"]
+    for language, code in re.findall(r"^```(python|console)\n(.*?)^```", TUTORIAL.read_text(), re.S | re.M):
+        if language == "console":
+            command = code.removeprefix("$ ")
+            code = f"subprocess.run([sys.executable, '-m', *shlex.split({command!r})], check=True)"
+        lines.append(code)
+    return "\n".join(lines)
+
+
+@pytest.mark.slow
+def test_the_tutorial_trains_a_model_and_prints_what_it_shows(vision_python, tmp_path):
+    (tmp_path / "page.py").write_text(tutorial_script())
+    with_hub = os.environ | {"HF_HUB_OFFLINE": "0"}
+    command = [vision_python, "page.py"]
+    result = subprocess.run(command, cwd=tmp_path, env=with_hub, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+    printed = result.stdout.replace(str(tmp_path), "…")
+    shown = "".join(blocks(TUTORIAL, "text")).splitlines()
+    exact = [line for line in shown if not line.startswith(("Epoch", "photos/"))]  # training may vary
+    assert [line for line in exact if line not in printed] == []
+    assert int(re.findall(r"(\d+)% of the validation", printed)[-1]) > 80
+    assert (tmp_path / "model.pt").exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
