@@ -7,6 +7,7 @@ import pytest
 from support import ROOT
 
 NO_SHARED_FOLDER = "needs the outside test files in ../shared/data"
+NO_MOUNTS = "needs a machine that lets this user mount with FUSE and loop devices"
 
 _SERVED = ("s3", "hdfs", "azure", "gcs", "rclone", "exfat")
 _FIXTURES_BY_MARKER = {
@@ -49,7 +50,7 @@ def pytest_collection_modifyitems(items):
 def pytest_sessionfinish(session):
     """With IMGPARQUET_NO_SKIPS=1 a skip fails the run, since a missing tool hides its tests.
 
-    Only a GPU and the files that cannot be redistributed may be missing.
+    Only a GPU, the right to mount and the files that cannot be redistributed may be missing.
     """
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     # The reporter also hears of the skips in collection, and of those on xdist's workers.
@@ -57,7 +58,8 @@ def pytest_sessionfinish(session):
     skipped = [
         report
         for report in reports
-        if "gpu" not in getattr(report, "keywords", ()) and not report.longrepr[-1].endswith(NO_SHARED_FOLDER)
+        if "gpu" not in getattr(report, "keywords", ())
+        and not report.longrepr[-1].endswith((NO_SHARED_FOLDER, NO_MOUNTS))
     ]
     if skipped and os.environ.get("IMGPARQUET_NO_SKIPS") == "1":
         reporter.write_line("")

@@ -21,6 +21,7 @@ import fsspec
 import pytest
 
 from support import TESTS
+from support.markers import NO_MOUNTS
 
 TOOLS = Path(os.environ.get("IMGPARQUET_TOOLS", TESTS.parent / ".tools")).resolve()
 MINIO = TOOLS / "minio/bin/minio"
@@ -288,7 +289,7 @@ def require_fuse(program):
     require(program)
     require("fusermount3")
     if not os.access("/dev/fuse", os.W_OK):
-        pytest.skip("needs /dev/fuse")
+        pytest.skip(NO_MOUNTS)
 
 
 @pytest.fixture(scope="session")
@@ -335,7 +336,7 @@ def rclone(tmp_path_factory, minio):
 def exfat(tmp_path_factory):
     require_fuse("mount.exfat-fuse")
     if not os.access("/dev/loop-control", os.W_OK):
-        pytest.skip("needs a loop device, and so root")
+        pytest.skip(NO_MOUNTS)
     with exfat_mount(tmp_path_factory.mktemp("mount")) as place:
         yield place
 
