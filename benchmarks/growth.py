@@ -154,7 +154,7 @@ CASES = {
     "ahead": Case("Decoding ahead on 64 threads", 300, write_large_photos, read_slowly),
     "originals": Case("Originals of 1 MB with size=32", 50, write_bitmaps, build_originals),
     "classes": Case("A partition for each class", 100, write_classes, build_partitions),
-    "appends": Case("Appends of one row", 30, lambda *_: None, append_often),
+    "appends": Case("Appends of one row", 100, lambda *_: None, append_often),
     "permuted": Case("A permuted subset, compressed", 4000, write_compressed, read_permuted),
     "indexing": Case("Indexing through a cache of half the data", 4000, write_small, index_through_cache),
     "workers": Case("Four loader workers on remote storage", 2000, write_small, load_with_workers),
