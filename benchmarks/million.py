@@ -7,7 +7,7 @@ from functools import partial
 import harness
 
 IMAGES = (100_000, 1_000_000)
-CLIENT_LIMIT_BYTES = 1e9
+CLIENT_BYTES_PER_IMAGE = 40
 LINEAR_WITHIN = 1.2
 BILLION = 1e9
 
@@ -49,14 +49,19 @@ def main() -> None:
             for name, each, time, client, total in zip(runs, workloads, times, clients, totals, strict=True)
         ],
     )
+    added = large.rows - small.rows
+    core_seconds, memory = (
+        (times[1].median - times[0].median) * harness.CORES / added,
+        (clients[1] - clients[0]) / added,
+    )
     growth = (times[1].median / large.rows) / (times[0].median / small.rows)
     harness.print_table(
         ["Target", "Measured", ""],
         [
             [
-                "The client stays under 1 GB",
-                f"{clients[1] / 1e6:,.0f} MB",
-                harness.verdict(clients[1] < CLIENT_LIMIT_BYTES),
+                f"The client holds under {CLIENT_BYTES_PER_IMAGE} bytes for each further image",
+                f"{memory:,.0f} bytes",
+                harness.verdict(memory < CLIENT_BYTES_PER_IMAGE),
             ],
             [
                 f"Time per image grows at most {LINEAR_WITHIN}×",
@@ -64,11 +69,6 @@ def main() -> None:
                 harness.verdict(growth <= LINEAR_WITHIN),
             ],
         ],
-    )
-    added = large.rows - small.rows
-    core_seconds, memory = (
-        (times[1].median - times[0].median) * harness.CORES / added,
-        (clients[1] - clients[0]) / added,
     )
     stored = json.loads(runs[f"{large.rows:,}"][0].stdout)["bytes"] / large.rows
     harness.print_table(
@@ -79,7 +79,6 @@ def main() -> None:
                 f"{core_seconds * 1e6:,.0f} µs",
                 f"{core_seconds * BILLION / 3600:,.0f} core-hours",
             ],
-            ["Client's memory", f"{memory:,.0f} bytes", f"{memory * BILLION / 1e9:,.0f} GB"],
             ["Stored", f"{stored:,.0f} bytes", f"{stored * BILLION / 1e9:,.0f} GB"],
         ],
     )

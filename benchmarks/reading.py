@@ -27,9 +27,9 @@ WINDOW_MB = 64
 WORKING_MB = 150
 FLAT = 1.1
 
-SIMULATED_ROWS = 100_000_000
+SIMULATED_ROWS = 1_000_000_000
 WORLD_SIZE = 1024
-PLANNING_MB, PLANNING_SECONDS = 500, 60
+PLANNING_MB, PLANNING_SECONDS = 953, 60  # a gigabyte, in units of 2**20 bytes
 
 MEMORY = """
 def megabytes(name):
@@ -105,7 +105,18 @@ def simulate(folder: Path, rows: int, shape: tuple[int, ...]) -> int:
     build = BuildRecord("0123456789abcdef", "", len(files) * file_rows, 0, 0, 0, [])
     create_snapshot(
         open_folder(folder),
-        Snapshot(1, build.id, ip.Unischema("simulated", fields), Manifest.of(files), builds=[build]),
+        Snapshot(
+            1,
+            build.id,
+            ip.Unischema("simulated", fields),
+            Manifest.of(files),
+            builds=[build],
+            lineage=build.id,
+            next_row_id=build.rows,
+            field_ids={"image": 0, "label": 1},
+            next_field_id=2,
+        ),
+        None,
     )
     return len(files) * groups_per_file
 

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from imgparquet._build.plan import DEFAULT_MAX_REJECTED, DEFAULT_ROW_GROUP_MB, write_options
 from imgparquet._build.source import Source
-from imgparquet._build.stages import commonest_reasons
 from imgparquet._build.write import run_build
 from imgparquet._dask.runner import Runner
 from imgparquet._fs.folder import StorageOptions, Url
@@ -88,7 +87,7 @@ def write_dataset(
     for note in outcome.record.notes:
         warnings.warn(note, ImgParquetWarning, stacklevel=2)
     if outcome.rejections:
-        count, reasons = counted(len(outcome.rejections), "input"), commonest_reasons(outcome.rejections)
+        count, reasons = counted(len(outcome.rejections), "input"), outcome.rejections.commonest_reasons()
         message = f"Rejected {count}; Dataset.rejected() lists them all.\n{reasons}"
         warnings.warn(message, ImgParquetWarning, stacklevel=2)
     return dataset_of(folder, outcome.snapshot)

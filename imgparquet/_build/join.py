@@ -91,9 +91,13 @@ class Join(RowStep):
             )
         return (row.values | added,)
 
+    @property
+    def reviews_paths(self) -> bool:
+        return self.on == "path"
+
     def review(self, paths: Sequence[str]) -> list[str]:
         """Given all the images' paths, refuse a key that fits several, and return notes on unused rows."""
-        if self.on != "path":
+        if not self.reviews_paths:
             return []
         keys = self.index.match_all(paths)
         for path in (path for path, key in zip(paths, keys, strict=True) if key is None):

@@ -26,6 +26,7 @@ from imgparquet.errors import ColumnError
 
 # Gives some inputs' paths a stamp, which changes with their content. It leaves out those that it does not know.
 StampsOf = Callable[[Collection[str]], dict[str, str]]
+StampsIn = Callable[[Any, Collection[str]], dict[str, str]]  # the same, for the inputs of one slice
 
 _HASH = np.dtype("S16")
 _PATH_CHANGED = (
@@ -78,6 +79,9 @@ class Known:
     def for_tasks(self) -> "Known":
         """Return no more than `holds` needs."""
         return replace(self, rejected={}, steps=())
+
+    def without_keys(self) -> "Known":
+        return replace(self, hashes=self.hashes[:0], steps=())
 
     def as_last_step(self, *, listed_paths_were_skipped: bool) -> Step:
         may_mislead = listed_paths_were_skipped and self.column == "path" and has_map(self.steps)

@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from imgparquet._build.chunk import Chunk, Rejection
-from imgparquet._build.known import Known, StampsOf
+from imgparquet._build.known import Known, StampsIn
+from imgparquet._build.rejections import Rejections
+from imgparquet._build.scratch import Scratch
 from imgparquet._build.steps import Filter, FunctionStep, Map, Pipeline, Select, Step, has_map, join_pipeline
 from imgparquet._dask.tasks import Box
 from imgparquet._fs.folder import Folder, StorageOptions
@@ -46,6 +48,7 @@ class Request:
     group_by: tuple[str, ...] = ()
     # With `skip_existing`, what a listing may leave out before it is fetched. The build filters the rest.
     known: Known | None = None
+    scratch: Scratch | None = None  # without it, a listing is made in this process, however large
 
     def cut(self, count: int, *, seconds: float, output_bytes: float) -> list[range]:
         """Cut `count` inputs into slices, given rough totals of their CPU time and stored size."""
@@ -75,9 +78,10 @@ class Listing:
     is_recognizable: bool = True  # the same inputs would get the same fingerprint
     hints: dict[str, Hint] = field(default_factory=dict)
     rejections: list[Rejection] = field(default_factory=list)  # listed, but in no slice
+    stored_rejections: Rejections = field(default_factory=Rejections)  # the same, if tasks have listed
     ignored: int = 0  # listed, but not an input
     filtered: int = 0  # listed, but `Request.known`, and so in no slice
-    stamps_of: StampsOf | None = None  # for the inputs that tasks reject
+    stamps_in: StampsIn | None = None  # for the inputs that tasks reject
     notes: list[str] = field(default_factory=list)  # sentences for the user; each becomes a warning
     grouped: bool = False  # rows with equal `group_by` values are adjacent
     needs: list[Folder] = field(default_factory=list)  # a file or folder that workers must be able to see
@@ -210,6 +214,8 @@ def holders_in(source: Source) -> dict[str, Any]:
 
 
 def list_inputs(source: Source, request: Request) -> Listing:
+    if any(step.reviews_paths for step in source._steps):
+        request = replace(request, scratch=None)
     listing = source._origin.list(request)
     notes = list(listing.notes)
     may_be_dropped = may_be_renamed = False

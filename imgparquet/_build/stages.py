@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 from tqdm import tqdm
 
-from imgparquet._build.chunk import TOTAL, Rejection
+from imgparquet._build.chunk import TOTAL
 from imgparquet._build.inference import Observation, Seen, unify
 from imgparquet._build.known import Known, same_keys_added
 from imgparquet._build.regroup import (
@@ -20,6 +20,7 @@ from imgparquet._build.regroup import (
     regroup_files,
     rewrite_tasks,
 )
+from imgparquet._build.rejections import HELD_BY_THE_CLIENT, Rejections
 from imgparquet._build.source import Listing
 from imgparquet._build.task import Job, Key, Receipt, SpooledSlice, check_schema, write_slice
 from imgparquet._dask.runner import Runner, is_process_local, progress_bar
@@ -33,6 +34,7 @@ from imgparquet._schema.unischema import Unischema
 from imgparquet._text import printable
 from imgparquet.errors import SourceError, TooManyRejectedError
 
+_PLACED_BY_THE_CLIENT = 256
 _SPOOLED_AT_ONCE_BYTES = 32 * 2**20
 
 
@@ -43,18 +45,20 @@ class Tally:
         self._max_rejected = max_rejected
         self._bar = bar
         self._receipts: dict[int, Receipt] = {}
-        self._rejected = len(listing.rejections)
+        self.rejections = Rejections.of(listing.rejections)
+        self.rejections.add(listing.stored_rejections)
         self._seen: Observation = {}
         self._keys: set[Key] = set()
         self._inputs = (
-            None if listing.sizes is None else sum(listing.sizes) + self._rejected + listing.filtered
+            None if listing.sizes is None else sum(listing.sizes) + len(self.rejections) + listing.filtered
         )
         self._check_rejections(self._inputs)
 
     def add(self, index: int, receipt: Receipt) -> None:
         """Count a receipt, and fail as soon as the build is sure to."""
-        self._receipts[index] = receipt
-        self._rejected += len(receipt.rejections)
+        self._receipts[index] = replace(receipt, rejections=Rejections())
+        self.rejections.add(receipt.rejections)
+        self.rejections.holding(HELD_BY_THE_CLIENT, self._job.workspace)
         self._bar.update(inputs_of(self._listing, index, receipt))
         for staged, seen in receipt.files:
             self._seen = unify(self._seen, seen)
@@ -65,16 +69,14 @@ class Tally:
     def finish(self) -> list[Receipt]:
         """Return the receipts in the order of their slices."""
         receipts = [self._receipts[index] for index in sorted(self._receipts)]
-        self._check_rejections(self._inputs or self._rejected + sum(r.rows + r.filtered for r in receipts))
+        self._check_rejections(
+            self._inputs or len(self.rejections) + sum(r.rows + r.filtered for r in receipts)
+        )
         return receipts
 
     def observation(self) -> Observation:
         # In the order of the slices, so that the schema does not depend on which task finished first.
         return reduce(unify, (seen for receipt in self.finish() for _, seen in receipt.files), {})
-
-    def rejections(self) -> list[Rejection]:
-        from_tasks = (rejection for receipt in self._receipts.values() for rejection in receipt.rejections)
-        return sorted([*self._listing.rejections, *from_tasks])
 
     def doubts(self) -> list[str]:
         """Return a note for each reason to doubt some rows."""
@@ -97,11 +99,11 @@ class Tally:
             if inputs is None:
                 return
             limit = round(limit * inputs, 6)
-        if self._rejected > limit:
+        if len(self.rejections) > limit:
             among = f" of {inputs:,}" if inputs else ""
             raise TooManyRejectedError(
-                f"{self._rejected:,}{among} inputs were rejected, which is more than max_rejected="
-                f"{self._max_rejected} allows, so nothing was committed.\n{commonest_reasons(self.rejections())}\n"
+                f"{len(self.rejections):,}{among} inputs were rejected, which is more than max_rejected="
+                f"{self._max_rejected} allows, so nothing was committed.\n{self.rejections.commonest_reasons()}\n"
                 "Mend the inputs, or raise max_rejected (--max-rejected) to build without them."
             )
 
@@ -109,15 +111,6 @@ class Tally:
 def inputs_of(listing: Listing, index: int, receipt: Receipt) -> int:
     return (
         listing.sizes[index] if listing.sizes else receipt.rows + len(receipt.rejections) + receipt.filtered
-    )
-
-
-def commonest_reasons(rejections: list[Rejection]) -> str:
-    example = {reason: path for path, reason in reversed(rejections)}
-    counts = Counter(reason for _, reason in rejections).most_common(3)
-    return "\n".join(
-        printable(f"  {example[reason]}{f' and {count - 1:,} more' if count > 1 else ''}: {reason}")
-        for reason, count in counts
     )
 
 
@@ -158,20 +151,16 @@ def finish(
     known: Known | None,
 ) -> Write:
     """Run the second stage, and return what to commit."""
-    receipts, rejections, seen = tally.finish(), tally.rejections(), tally.observation()
+    receipts, rejections, seen = tally.finish(), tally.rejections, tally.observation()
     rows = sum(receipt.rows for receipt in receipts)
     filtered = listing.filtered + sum(receipt.filtered for receipt in receipts)
-    opened = {path for receipt in receipts for path, _ in receipt.rejections}
-    stamps = listing.stamps_of(opened) if opened and listing.stamps_of else {}
-    if known:
-        filtered += len(rejections)
-        rejections = [each for each in rejections if not known.is_on_record(each, stamps.get(each.path))]
-        filtered -= len(rejections)
     if not rows and not known:
         job.workspace.remove()  # there is nothing to resume, so it must not stand in the way of a later build
         fates = f"{filtered:,} inputs were filtered out and {len(rejections):,} rejected"
         why = (
-            f"{fates}.\n{commonest_reasons(rejections)}".strip() if filtered or rejections else "it is empty."
+            f"{fates}.\n{rejections.commonest_reasons()}".strip()
+            if filtered or rejections
+            else "it is empty."
         )
         raise SourceError(f"The source gave no rows, so nothing was written: {why}")
     seen = seen or dict.fromkeys(job.blueprint.declared, Seen(""))  # nothing is new
@@ -190,6 +179,7 @@ def finish(
         for name, column in seen.items()
         if column.revised == Revised.LAYOUT and job.blueprint.appending
     ]
+    staged = _regroup(job, receipts, schema, runner, progress)
     change = WRITES[mode](
         folder=job.workspace.folder,
         id=job.workspace.id,
@@ -197,12 +187,12 @@ def finish(
         schema=schema,
         partition_by=job.layout.partition_by,
         petastorm=job.petastorm,
-        staged=_regroup(job, receipts, schema, runner, progress),
+        staged=staged,
         record=BuildRecord(
             job.workspace.id, fingerprint, rows, len(rejections), listing.ignored, filtered, notes
         ),
-        rejections=list(rejections),
-        stamps=stamps,
+        rejections=rejections.as_file(job.workspace, runner),
+        spread=partial(runner.map, prefer_threads=True) if len(staged) > _PLACED_BY_THE_CLIENT else None,
     )
     if isinstance(change, Append) and job.skip_by is not None:
         marks = {mark for receipt in receipts for mark in receipt.key_marks}

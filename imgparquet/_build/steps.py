@@ -41,6 +41,11 @@ class Step(ABC):
     def update_hints(self, hints: dict[str, Hint]) -> dict[str, Hint]:
         return hints
 
+    @property
+    def reviews_paths(self) -> bool:
+        """Whether `review` needs them, so that the client must hold them all."""
+        return False
+
     def review(self, paths: Sequence[str]) -> list[str]:
         """Look at all rows' paths at once, before any task runs, and return notes for the user."""
         return []

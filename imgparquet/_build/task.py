@@ -9,7 +9,9 @@ import pyarrow as pa
 
 from imgparquet._build.chunk import Chunk, Rejection, evened
 from imgparquet._build.inference import Blueprint, Observation, Seen, unify
-from imgparquet._build.known import as_stored, key_field, marks_of
+from imgparquet._build.known import Known, StampsIn, as_stored, key_field, marks_of
+from imgparquet._build.rejections import HELD_BY_A_RECEIPT, Rejections
+from imgparquet._build.runs import StoredRows
 from imgparquet._build.steps import Pipeline
 from imgparquet._dask.tasks import stop_requested
 from imgparquet._format.manifest import DataFile, SideFile
@@ -141,6 +143,8 @@ class Job:
     grouped: bool  # rows with one key are adjacent, so each key can have its own file at once
     petastorm: bool
     skip_by: str | None = None
+    stamps_in: StampsIn | None = None
+    known: Known | None = None  # what was rejected before is not rejected again
 
 
 class SpooledSlice(NamedTuple):
@@ -151,7 +155,7 @@ class SpooledSlice(NamedTuple):
 class Receipt:
     # Each file, with what had been seen of the rows when its schema was chosen.
     files: list[tuple[StagedFile, Observation]] = field(default_factory=list)
-    rejections: list[Rejection] = field(default_factory=list)
+    rejections: Rejections = field(default_factory=Rejections)
     filtered: int = 0
     doubts: dict[str, tuple[str, int]] = field(default_factory=dict)  # by reason: one path, and how many
     key_marks: list[int] = field(default_factory=list)  # with `skip_existing`, one for each row
@@ -167,6 +171,7 @@ class Receipt:
     def files_in(self, workspace: Workspace) -> list[DataFile]:
         """Return the data and side files that the task wrote. An edit's receipt also names those that it kept."""
         files = [each for file in self.staged for each in file.with_side_files()]
+        files += [DataFile(run.name, run.whole.end, [], run.checksum) for run in self.rejections.runs]
         return [file for file in files if file.path.startswith(workspace.name())]
 
     @property
@@ -179,7 +184,7 @@ class Receipt:
         ]
         return {
             "files": files,
-            "rejections": self.rejections,
+            "rejections": self.rejections.to_json(),
             "filtered": self.filtered,
             "doubts": self.doubts,
             "key_marks": self.key_marks,
@@ -194,7 +199,7 @@ class Receipt:
             )
             for entry in stored["files"]
         ]
-        rejections = [Rejection(*pair) for pair in stored["rejections"]]
+        rejections = Rejections.from_json(stored["rejections"])
         return cls(
             files, rejections, stored["filtered"], stored.get("doubts", {}), stored.get("key_marks", [])
         )
@@ -203,12 +208,15 @@ class Receipt:
 def write_slice(job: Job, index: int, input_slice: Any) -> Receipt:
     if isinstance(input_slice, SpooledSlice):
         input_slice = pa.ipc.open_stream(job.workspace.folder.read(input_slice.name)).read_all()
+    elif isinstance(input_slice, StoredRows):
+        input_slice = input_slice.load(job.workspace)
     receipt = Receipt()
+    rejected: list[Rejection] = []
     relabelled: set[str] = set()
     seen: Observation = {}
     schema = open_key = None
     with FileStager(job.workspace, job.layout) as stager:
-        chunks = _accounted(job.pipeline.chunks(input_slice), receipt, relabelled)
+        chunks = _accounted(job.pipeline.chunks(input_slice), receipt, rejected, relabelled)
         for chunk in evened(map(job.blueprint.completed, chunks)):
             wider = unify(seen, job.blueprint.observe(chunk))
             wider = {name: column._replace(relabelled=name in relabelled) for name, column in wider.items()}
@@ -232,6 +240,12 @@ def write_slice(job: Job, index: int, input_slice: Any) -> Receipt:
                 open_key = key
         if stager.is_open:
             receipt.files.append((stager.close(), seen))
+    stamps = job.stamps_in(input_slice, {path for path, _ in rejected}) if rejected and job.stamps_in else {}
+    new = [
+        each for each in rejected if not (job.known and job.known.is_on_record(each, stamps.get(each.path)))
+    ]
+    receipt.filtered += len(rejected) - len(new)
+    receipt.rejections = Rejections.of(new, stamps).holding(HELD_BY_A_RECEIPT, job.workspace)
     return hand_in(job.workspace, f"write-{index}", receipt)
 
 
@@ -274,12 +288,14 @@ def check_schema(schema: Unischema, job: Job, seen: Observation) -> None:
         check_readable(schema, partition_by)
 
 
-def _accounted(chunks: Iterable[Chunk], receipt: Receipt, relabelled: set[str]) -> Iterator[Chunk]:
+def _accounted(
+    chunks: Iterable[Chunk], receipt: Receipt, rejected: list[Rejection], relabelled: set[str]
+) -> Iterator[Chunk]:
     """Yield the chunks that have rows, and note all else."""
     for chunk in chunks:
         if stop_requested():
             raise InterruptedError
-        receipt.rejections += chunk.rejections
+        rejected += chunk.rejections
         receipt.filtered += chunk.filtered
         relabelled.update(chunk.relabelled)
         for path, reason in chunk.doubts:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 
-from imgparquet._build.chunk import Rejection
 from imgparquet._build.known import Known, known_to
 from imgparquet._build.plan import (
     WriteOptions,
@@ -17,6 +16,7 @@ from imgparquet._build.plan import (
     inspect_destination,
     lost_originals,
 )
+from imgparquet._build.rejections import Rejections
 from imgparquet._build.repeats import build_with_same_rows, note_on_repeats
 from imgparquet._build.resume import (
     Earlier,
@@ -28,6 +28,7 @@ from imgparquet._build.resume import (
     forget_damaged_work,
     plan_of,
 )
+from imgparquet._build.scratch import scratch_in
 from imgparquet._build.source import Listing, Request, Source, holders_in, list_inputs, parts_of, request_for
 from imgparquet._build.stages import finish, write_slices
 from imgparquet._build.steps import has_map, join_pipeline
@@ -57,7 +58,7 @@ _HOW_TO_RESUME = "Finished work is kept. To continue, run the same build with re
 class Outcome:
     snapshot: Snapshot
     record: BuildRecord
-    rejections: list[Rejection]
+    rejections: Rejections
     was_committed: bool = False  # by an earlier call
 
 
@@ -94,11 +95,19 @@ def run_build(
     if options.skip_by is not None and latest and latest.schema:
         known = known_to(folder, latest, options.skip_by, steps)
         request = replace(request, known=known.before_functions())
-    with capturing(holders_in(source)) as captured:
+    with (
+        capturing(holders_in(source)) as captured,
+        scratch_in(folder, runner, progress, is_new=not existed) as scratch,
+    ):
         with runner.preparing(write_slice) if origin.lists_many_files else nullcontext():
-            listing = list_inputs(source, request)
+            listing = list_inputs(source, replace(request, scratch=scratch))
         listing = _without_old_rejections(listing, known) if known else listing
-        if known and listing.sizes is not None and not sum(listing.sizes) and not listing.rejections:
+        if (
+            known
+            and listing.sizes is not None
+            and not sum(listing.sizes)
+            and not (listing.rejections or listing.stored_rejections)
+        ):
             record = BuildRecord("", "", 0, 0, listing.ignored, listing.filtered, listing.notes)
             return _nothing_new(folder, record)
         fingerprint = fingerprint_of(listing, steps, options, captured, known)
@@ -112,7 +121,7 @@ def run_build(
         attempt = _Attempt(
             source, folder, existed, base, request, listing, fingerprint, earlier.unfinished, known
         )
-        change = _stage(attempt, inherited(base, options), runner, progress)
+        change, rejections = _stage(attempt, inherited(base, options), runner, progress)
 
     if not change.staged and not change.rejections:
         change.workspace.remove()
@@ -133,10 +142,12 @@ def run_build(
         _warn([f"The build is committed, but tidying up failed; `imgparquet vacuum` finishes that. {error}"])
     if options.resume and not known and snapshot.operation == "append":
         _warn(_repeats(source, listing, folder, snapshot))
-    return Outcome(snapshot, change.record, [Rejection(*pair) for pair in change.rejections])
+    return Outcome(snapshot, change.record, rejections)
 
 
-def _stage(attempt: _Attempt, options: WriteOptions, runner: Runner, progress: bool | None) -> Write:
+def _stage(
+    attempt: _Attempt, options: WriteOptions, runner: Runner, progress: bool | None
+) -> tuple[Write, Rejections]:
     """Write all that a commit needs."""
     source, folder, base, listing = attempt.source, attempt.folder, attempt.base, attempt.listing
     origin, steps = parts_of(source)
@@ -161,7 +172,18 @@ def _stage(attempt: _Attempt, options: WriteOptions, runner: Runner, progress: b
     else:
         workspace = new_workspace(folder, plan_of(attempt.fingerprint, listing, base))
     grouped = listing.grouped and list(attempt.request.group_by) == layout.partition_by
-    job = Job(workspace, pipeline, blueprint, layout, grouped, options.petastorm, options.skip_by)
+    known = attempt.known and attempt.known.without_keys()
+    job = Job(
+        workspace,
+        pipeline,
+        blueprint,
+        layout,
+        grouped,
+        options.petastorm,
+        options.skip_by,
+        listing.stamps_in,
+        known,
+    )
 
     with (
         _while_staging(workspace, base, resuming=options.resume, folder_is_new=not attempt.folder_existed),
@@ -177,13 +199,13 @@ def _stage(attempt: _Attempt, options: WriteOptions, runner: Runner, progress: b
         )
         if has_map(steps):
             _warn(lost_originals(source, change.schema.fields, declared, appending=appending), depth=1)
-    return change
+    return change, tally.rejections
 
 
 def _nothing_to_do(folder: Folder, record: BuildRecord) -> Outcome:
     latest = latest_snapshot(folder)
     assert latest is not None
-    return Outcome(latest, record, [], was_committed=True)
+    return Outcome(latest, record, Rejections(), was_committed=True)
 
 
 def _nothing_new(folder: Folder, record: BuildRecord) -> Outcome:

@@ -213,7 +213,6 @@ def build(
 def print_summary(outcome: "Outcome", folder: "Folder", seconds: float, *, as_json: bool = False) -> None:
     import shlex
 
-    from imgparquet._build.stages import commonest_reasons
     from imgparquet._schema.roles import classes_field
 
     record, snapshot, url = outcome.record, outcome.snapshot, folder.url_of()
@@ -255,7 +254,7 @@ def print_summary(outcome: "Outcome", folder: "Folder", seconds: float, *, as_js
     print_table(facts, indent=2)
     if outcome.rejections:
         say(f"\nRejected (list all with: imgparquet rejected {shlex.quote(url)}):")
-        say(commonest_reasons(outcome.rejections))
+        say(outcome.rejections.commonest_reasons())
     names = [
         name
         for name in ("image", "features", "mask", "masks", "boxes", "label", "labels")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from imgparquet._dask.tasks import OnResult, Shared, Task, calls_for, pickled, workers_died
+from imgparquet._dask.tasks import OnResult, Shared, Task, calls_for, in_rounds, pickled, workers_died
 from imgparquet._fs.folder import Folder
 from imgparquet.errors import ImgParquetError, ImgParquetWarning, StorageError
 
@@ -97,24 +97,38 @@ def run_on_cluster(client: Any, task: Task, shared: Any, pending: dict[int, Any]
     if client.status != "running":
         raise _cluster_lost()
     name = f"load-{uuid.uuid4().hex}"
-    calls = calls_for(task, delayed(pickle.loads)(pickled(_OnCluster(shared)), dask_key_name=name), pending)
-    futures = client.compute(list(calls.values()))
-    index_of = {future.key: index for index, future in zip(calls, futures, strict=True)}
-    try:
-        for future, result in distributed.as_completed(futures, loop=client.loop, with_results=True):
+    loaded = delayed(pickle.loads)(pickled(_OnCluster(shared)), dask_key_name=name)
+    finished = distributed.as_completed(loop=client.loop, with_results=True)
+    submitted: dict[Any, tuple[int, Any]] = {}  # by key: the index, and the future
+
+    def receive_until(most: int) -> None:
+        while len(submitted) > most:
+            future, result = next(finished)
             if future.cancelled():
                 raise _cluster_lost()
-            deliver(index_of[future.key], result.value)
+            deliver(submitted[future.key][0], result.value)
+            del submitted[future.key]
             future.release()
+
+    try:
+        # Its future keeps the shared value on the cluster from one round to the next.
+        loaded = client.persist(loaded)
+        for some in in_rounds(pending, sum(client.nthreads().values())):
+            calls = calls_for(task, loaded, some)
+            for index, future in zip(calls, client.compute(list(calls.values())), strict=True):
+                submitted[future.key] = index, future
+                finished.add(future)
+            receive_until(len(some) // 2)
+        receive_until(0)
     except distributed.KilledWorker as error:
-        index = index_of.get(error.task, next(iter(pending)))
+        index = submitted[error.task][0] if error.task in submitted else next(iter(pending))
         raise workers_died(task, index, pending[index]) from error
-    except distributed.CancelledError as error:
+    except (distributed.CancelledError, distributed.comm.CommClosedError) as error:
         raise _cluster_lost() from error
     finally:
         if client.status == "running":
             with suppress(Exception):
-                client.cancel([future for future in futures if index_of[future.key] in pending])
+                client.cancel([future for _, future in submitted.values()])
 
 
 class _OnCluster(Shared):

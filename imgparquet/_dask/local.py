@@ -15,7 +15,17 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from imgparquet._dask.tasks import Box, OnResult, Shared, Task, attempt, calls_for, pickled, workers_died
+from imgparquet._dask.tasks import (
+    Box,
+    OnResult,
+    Shared,
+    Task,
+    attempt,
+    calls_for,
+    in_rounds,
+    pickled,
+    workers_died,
+)
 from imgparquet._fs.retry import temporary_file_error
 
 _FRUITLESS_POOLS = 3
@@ -34,7 +44,8 @@ def run_with(
     """Run on an executor or one of Dask's `get` functions."""
     held = _InMemory(shared)
     try:
-        _compute(calls_for(task, held, pending), deliver, scheduler, **options)
+        for some in in_rounds(pending, os.cpu_count() or 1):
+            _compute(calls_for(task, held, some), deliver, scheduler, **options)
     finally:
         held.stopped = True
 
@@ -53,12 +64,12 @@ def run_on_threads(task: Task, shared: Any, pending: dict[int, Any], deliver: On
 
 
 class Processes:
-    """Workers for one `run`. They start at once and import what `task` needs, while this process gets ready."""
+    """Workers. They start at once and import what `task` needs, while this process gets ready."""
 
     def __init__(self, workers: int, task: Task) -> None:
         from multiprocessing import Pipe
 
-        self._workers, self._module = workers, task.__module__
+        self._workers, self._module, self._runs = workers, task.__module__, 0
         with _writing_spool():
             descriptor, self._spool = tempfile.mkstemp(prefix="imgparquet-")
         os.close(descriptor)
@@ -67,7 +78,11 @@ class Processes:
         self._pool = self._start()
 
     def run(self, task: Task, shared: Any, pending: dict[int, Any], deliver: OnResult) -> None:
-        """`deliver` takes each finished task out of `pending`, so after a worker's death only the rest run."""
+        """`deliver` takes each finished task out of `pending`, so after a worker's death only the rest run.
+
+        After a failure the workers are closed. Otherwise they wait for another run.
+        """
+        self._runs += 1
         try:
             with _writing_spool():
                 Path(self._spool).write_bytes(pickled(shared))
@@ -76,7 +91,8 @@ class Processes:
                 first = next(iter(pending))
                 try:
                     # A task that runs alone has all the memory, and is the one to blame if its worker dies.
-                    self._run_once(task, {first: pending[first]} if fruitless else pending, deliver)
+                    for some in in_rounds({first: pending[first]} if fruitless else pending, self._workers):
+                        self._run_once(task, some, deliver)
                     fruitless = 0
                 except BrokenExecutor as error:
                     fruitless = fruitless + 1 if len(pending) == before else 0
@@ -85,8 +101,9 @@ class Processes:
                         raise workers_died(task, first, pending[first], signals) from error
                     self._pool.shutdown(kill_workers=True)
                     self._pool = self._start()
-        finally:
-            self.close(kill=bool(pending))
+        except BaseException:
+            self.close(kill=True)
+            raise
 
     def close(self, *, kill: bool) -> None:
         try:
@@ -100,7 +117,7 @@ class Processes:
         import dask.multiprocessing
         import dask.threaded
 
-        pool, spooled = self._pool, _Spooled(self._spool)
+        pool, spooled = self._pool, _Spooled(self._spool, self._runs)
         if any(map(dask.is_dask_collection, pending.values())):
             _compute(calls_for(task, spooled, pending), deliver, dask.multiprocessing.get, pool=pool)
             return
@@ -151,12 +168,12 @@ class _InMemory(Shared):
 class _Spooled(Shared):
     """The value is in a private temporary file, which each local worker loads once."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, path: str, run: int) -> None:
+        self._path, self._run = path, run
 
     @cached_property
     def value(self) -> Any:
-        return _load_spooled(self._path)
+        return _load_spooled(self._path, self._run)
 
 
 @contextmanager
@@ -168,7 +185,7 @@ def _writing_spool() -> Iterator[None]:
 
 
 @lru_cache(maxsize=1)
-def _load_spooled(path: str) -> Any:
+def _load_spooled(path: str, _run: int) -> Any:
     with open(path, "rb") as file:
         return pickle.load(file)
 

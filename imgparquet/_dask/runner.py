@@ -3,7 +3,7 @@
 import multiprocessing
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -55,6 +55,7 @@ class Runner:
         self._owns_client = False
         self._users_scheduler: Any = None  # an executor or a `get` function
         self._waiting: Processes | None = None
+        self._keeps_workers = False
         if scheduler is not None:
             self._choose(scheduler, "scheduler")
         # A Client sets this name, and can leave it behind when it closes.
@@ -130,6 +131,27 @@ class Runner:
             timer.cancel()
             timer.join()
 
+    @contextmanager
+    def keeping_workers(self) -> Iterator[None]:
+        """Let the block's runs, and the one that follows it, share their local processes."""
+        self._keeps_workers = True
+        try:
+            yield
+        finally:
+            self._keeps_workers = False
+
+    def map(
+        self, task: Task, shared: Any, parts: Iterable[Any], *, prefer_threads: bool = False
+    ) -> list[Any]:
+        """Like `run`, for small results, which are returned in the order of the parts."""
+        results: dict[int, Any] = {}
+        self.run(task, shared, dict(enumerate(parts)), results.__setitem__, prefer_threads=prefer_threads)
+        return [results[index] for index in range(len(results))]
+
+    def width(self) -> int:
+        """Return about how many tasks run at once."""
+        return max(1, sum(self._client.nthreads().values())) if self._client else self._local_workers()
+
     def check_visible(self, places: Sequence[Folder]) -> None:
         """Fail now if the chosen workers cannot see one of these files or folders."""
         if self._client is not None:
@@ -173,12 +195,16 @@ class Runner:
             )
             run_with(self._users_scheduler, task, shared, pending, deliver, **options)
             return
-        workers = min(self._local_workers(), len(pending))
+        workers = self._local_workers() if self._keeps_workers else min(self._local_workers(), len(pending))
         takes_threads = prefer_threads or self._is_nested
         mode = self._mode or ("sync" if workers <= 1 else "threads" if takes_threads else "processes")
         if mode == "processes" and pending:
             processes, self._waiting = self._waiting or Processes(workers, task), None
             processes.run(task, shared, pending, deliver)
+            if self._keeps_workers:
+                self._waiting = processes
+            else:
+                processes.close(kill=False)
             return
         self._dismiss_waiting()
         if mode == "threads" and pending:

@@ -4,8 +4,9 @@ import pickle
 import threading
 import traceback
 import uuid
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 from imgparquet.errors import ImgParquetError, StorageError, UserFunctionError
@@ -17,6 +18,8 @@ OnResult = Callable[[int, Any], None]
 # Of tasks that are otherwise equal, Dask starts with the key that sorts last. Counting down from here
 # runs them in order, so that an error names the first bad row.
 _FIRST_KEY = 10**10 - 1
+# Dask holds some kilobytes for each task that it has been given.
+_TASKS_AT_ONCE, _TASKS_PER_WORKER = 1024, 16
 _CRASH_SIGNALS = frozenset({"SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP"})
 
 
@@ -84,6 +87,18 @@ def calls_for(
         )
         for index, part in parts.items()
     }
+
+
+def in_rounds(parts: Mapping[int, Any], workers: int) -> Iterator[dict[int, Any]]:
+    """Yield the parts in the numbers that Dask is given at a time."""
+    from dask import is_dask_collection
+
+    # The parts of a user's graph may share work, which separate rounds would repeat.
+    is_graph = any(map(is_dask_collection, parts.values()))
+    size = len(parts) if is_graph else max(_TASKS_AT_ONCE, _TASKS_PER_WORKER * workers)
+    indices = iter(list(parts))
+    while some := {index: parts[index] for index in islice(indices, size)}:
+        yield some
 
 
 def _stage_of(task: Task) -> str:

@@ -1,9 +1,11 @@
 """The digests of a build's main fingerprint. Stored builds hold them, so they must never change."""
 
 import functools
+import io
 import os
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,25 @@ from xxhash import xxh3_128
 from imgparquet._schema.values import is_masked_array
 
 _PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, range, np.generic, os.PathLike)
+
+
+@dataclass(frozen=True)
+class InParts:
+    """Stands for a flat array, a list or bytes that no process holds whole."""
+
+    example: Any  # of the same type
+    length: int
+    parts: Iterable[bytes]  # from `part_of_digest`
+
+
+def part_of_digest(part: np.ndarray | list[Any] | bytes) -> bytes:
+    if not isinstance(part, list):
+        return part if isinstance(part, bytes) else part.tobytes()
+    fed = io.BytesIO()
+    recorder: Any = types.SimpleNamespace(update=fed.write)
+    for item in part:
+        _feed(recorder, item)
+    return fed.getvalue()
 
 
 def digest(*parts: Any) -> str:
@@ -41,6 +62,13 @@ def _feed(hasher: xxh3_128, part: Any) -> None:
             hasher.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
     elif isinstance(part, bytes):
         hasher.update(b"%d:" % len(part) + part)
+    elif isinstance(part, InParts):
+        if isinstance(part.example, np.ndarray):
+            hasher.update(f"{part.example.dtype}{(part.length,)}".encode())
+        else:
+            hasher.update((b"[%d" if isinstance(part.example, list) else b"%d:") % part.length)
+        for data in part.parts:
+            hasher.update(data)
     elif isinstance(part, dict):
         _feed(hasher, list(part.items()))
     elif isinstance(part, list | tuple):

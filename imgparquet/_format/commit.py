@@ -49,7 +49,7 @@ def _publish(operation: Operation) -> Snapshot:
             snapshot = retire(
                 folder, previous, operation.snapshot_after(previous), keep=operation.keeps_replaced
             )
-            if created := create_snapshot(folder, snapshot, previous):
+            if created := create_snapshot(folder, snapshot, previous, operation.spread):
                 return created
         except (NotFoundError, DamagedDatasetError):
             # A vacuum may have taken this operation's files; its snapshot then says so.

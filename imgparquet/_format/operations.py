@@ -1,17 +1,17 @@
 """What can be committed. Each operation makes the next snapshot, and knows which others it cannot follow."""
 
-import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import count
+from itertools import chain, count
 from typing import ClassVar
 
 from imgparquet._format.deletion import delete_files, folders_above, wrong_sizes
 from imgparquet._format.manifest import DataFile, Manifest
 from imgparquet._format.partitions import FolderNames
 from imgparquet._format.records import BuildRecord, rejections_name
+from imgparquet._format.segments import Spread
 from imgparquet._format.snapshot import Snapshot
 from imgparquet._format.workspace import Workspace, is_settled, now
 from imgparquet._fs.folder import Folder
@@ -19,6 +19,9 @@ from imgparquet._fs.names import METADATA
 from imgparquet._schema.unischema import Unischema
 from imgparquet._text import some_of
 from imgparquet.errors import ConflictError, DamagedDatasetError
+
+_MOVES_PER_TASK = 128
+_Move = tuple[str, str, int]  # from, to, and the size
 
 START_AFRESH = "Run it again without resume. `imgparquet vacuum` deletes what this attempt left."
 
@@ -30,6 +33,8 @@ class Operation(ABC):
     folder: Folder
     id: str  # its snapshot's, by which a second attempt knows that the first has committed
     base: Snapshot | None
+    # Given to an operation of many files, so that tasks place them and write their manifests.
+    spread: Spread | None = field(default=None, kw_only=True)
 
     noun: ClassVar[str]  # in messages
     keeps_replaced: ClassVar[bool] = (
@@ -111,20 +116,29 @@ class StagingOperation(Operation):
 
     def place_files(self) -> None:
         workspace, folder, moves = self.workspace, self.folder, self._moves()
+        is_build, small = self.noun == "build", self._small_files()
+        shares = [moves[start : start + _MOVES_PER_TASK] for start in range(0, len(moves), _MOVES_PER_TASK)]
         # While no file has moved, a resume can still write a damaged one again.
-        found = {workspace.name(entry.name): entry.size for entry in folder.entries(workspace.name())}
-        is_build = self.noun == "build"
-        if cut := [path for path, _, size in moves if found.get(path, size) != size]:
+        if self.spread:
+            cut = [*chain.from_iterable(self.spread(check_staged, folder, shares))]
+        else:
+            found = {workspace.name(entry.name): entry.size for entry in folder.entries(workspace.name())}
+            cut = [path for path, _, size in moves if found.get(path, size) != size]
+        if cut:
             resume = "Run it again with resume=True (--resume), which writes them anew."
             raise not_whole(workspace, cut, resume if is_build else "Run it again.")
-        sizes = {target: size for _, target, size in moves}
-        for name, data in self._small_files().items():
-            folder.write(name, data)
-            sizes[name] = len(data)
-        folder.each(lambda move: folder.move(*move), moves)
-        if cut := wrong_sizes(folder, list(sizes), sizes.values()):
+        for name, content in small.items():
+            if isinstance(content, bytes):
+                folder.write(name, content)
+            elif wrong_sizes(folder, [name], [content.size]):  # an earlier attempt may have placed its own
+                folder.move(content.path, name, content.size)
+        sizes = [len(content) if isinstance(content, bytes) else content.size for content in small.values()]
+        placed = (
+            self.spread(place_staged, folder, shares) if self.spread else [place_staged(folder, 0, moves)]
+        )
+        if cut := [*chain.from_iterable(placed), *wrong_sizes(folder, list(small), sizes)]:
             raise not_whole(workspace, cut, START_AFRESH if is_build else "Run it again.")
-        folder.sync(dict.fromkeys([*folders_above(sizes), METADATA, ""]))
+        folder.sync(dict.fromkeys([*folders_above(small), METADATA, ""]))
 
     def discard_files(self) -> None:
         delete_files(self.folder, [*(target for _, target, _ in self._moves()), *self._small_files()])
@@ -138,7 +152,8 @@ class StagingOperation(Operation):
     def _staged(self) -> list[DataFile]: ...
 
     @abstractmethod
-    def _small_files(self) -> dict[str, bytes]: ...
+    def _small_files(self) -> Mapping[str, bytes | DataFile]:
+        """Return its other files by their final names: the content, or the staged file."""
 
     @abstractmethod
     def _folder_names(self) -> FolderNames: ...
@@ -147,7 +162,7 @@ class StagingOperation(Operation):
     def _names(self) -> FolderNames:
         return self._folder_names()
 
-    def _moves(self) -> list[tuple[str, str, int]]:
+    def _moves(self) -> list[_Move]:
         return [
             (staged.path, named.path, staged.size)
             for pair in zip(self._staged(), self.named, strict=True)
@@ -165,8 +180,7 @@ class Write(StagingOperation):
     petastorm: bool
     staged: list[DataFile]
     record: BuildRecord
-    rejections: list[tuple[str, str]]
-    stamps: dict[str, str]  # of rejected files' contents, by path, for `skip_existing`
+    rejections: bytes | DataFile  # their list, or the staged file that holds it
 
     noun = "build"
     keeps_rows: ClassVar[bool] = False
@@ -198,13 +212,8 @@ class Write(StagingOperation):
     def _staged(self) -> list[DataFile]:
         return self.staged
 
-    def _small_files(self) -> dict[str, bytes]:
-        stamps = {path: {"stamp": stamp} for path, stamp in self.stamps.items()}
-        entries = (
-            {"path": path, "reason": reason} | stamps.get(path, {}) for path, reason in self.rejections
-        )
-        lines = (json.dumps(entry) + "\n" for entry in entries)
-        return {rejections_name(self.id): "".join(lines).encode()} if self.rejections else {}
+    def _small_files(self) -> Mapping[str, bytes | DataFile]:
+        return {rejections_name(self.id): self.rejections} if self.rejections else {}
 
     def _folder_names(self) -> FolderNames:
         files = self.base.files if self.base else Manifest.of([])
@@ -294,6 +303,23 @@ class Abandon(Operation):
     def applied_to(self, previous: Snapshot) -> Snapshot:
         ended = with_ended(previous.ended, self.ends)
         return replace(previous, operation="vacuum", abandoned=previous.abandoned + self.dead, ended=ended)
+
+
+def check_staged(folder: Folder, _index: int, moves: list[_Move]) -> list[str]:
+    """Return the files that are still staged, and not whole."""
+    entries = folder.each(folder.stat, [path for path, _, _ in moves])
+    return [
+        path for (path, _, size), entry in zip(moves, entries, strict=True) if entry and entry.size != size
+    ]
+
+
+def place_staged(folder: Folder, _index: int, moves: list[_Move]) -> list[str]:
+    """Return the files that have not arrived whole."""
+    sizes = {target: size for _, target, size in moves}
+    folder.each(lambda move: folder.move(*move), moves)
+    cut = wrong_sizes(folder, list(sizes), sizes.values())
+    folder.sync([] if cut else folders_above(sizes))
+    return cut
 
 
 def came_first(later: Iterable[Snapshot], rivals: Collection[str]) -> str | None:

@@ -23,6 +23,9 @@ MANIFESTS = f"{METADATA}/manifests"
 # Only the snapshot of that number can be the first to use it, which tells a vacuum when nobody else will.
 SEGMENT = re.compile(r"(?P<snapshot>\d{6,})-(?P<checksum>[0-9a-f]{16})\.(manifest|list)")
 
+# Runs task(shared, index, part) for each part, and returns the results, as `Runner.map` does.
+Spread = Callable[[Callable[..., Any], Any, list[Any]], list[Any]]
+
 _TAIL_BYTES = 1500
 _MERGED_AT_ONCE = 4
 _MOST_ENTRIES = 2**14  # so that an edit of one file rewrites only so many entries
@@ -59,8 +62,8 @@ class _Stretch(NamedTuple):
 class SegmentWriter:
     """Cuts the lists of one new snapshot into segments. `save` writes those that are new."""
 
-    def __init__(self, number: int) -> None:
-        self._number = number
+    def __init__(self, folder: Folder, number: int, spread: Spread | None = None) -> None:
+        self._folder, self._number, self._spread = folder, number, spread
         self._new: dict[str, bytes] = {}
 
     def cut(self, entries: Any, before: Any, segments: Sequence[Segment]) -> tuple[list[Segment], list[Any]]:
@@ -72,17 +75,24 @@ class SegmentWriter:
             stretches, tail = _merged([*stretches, _Stretch(done, len(entries) - done)]), []
         cut = []
         for start, length, segment in stretches:
-            for first in range(start, start + length, _MOST_ENTRIES) if segment is None else ():
-                cut.append(self._add(_part(entries, first, min(first + _MOST_ENTRIES, start + length))))
-            cut += [segment] if segment else []
+            if segment:
+                cut.append(segment)
+                continue
+            firsts = range(start, start + length, _MOST_ENTRIES)
+            parts = [_part(entries, first, min(first + _MOST_ENTRIES, start + length)) for first in firsts]
+            if self._spread and isinstance(entries, Manifest):
+                cut += self._spread(manifest_task, (self._folder, self._number), parts)
+            else:
+                cut += map(self.add, parts)
         return cut, tail
 
-    def save(self, folder: Folder) -> None:
+    def save(self) -> None:
         if self._new:
+            folder = self._folder
             folder.each(lambda path: folder.write(path, self._new[path]), self._new)
             folder.sync([MANIFESTS, METADATA])
 
-    def _add(self, entries: Any) -> Segment:
+    def add(self, entries: Any) -> Segment:
         if isinstance(entries, Manifest):
             data, ending = _manifest_bytes(entries), "manifest"
         else:
@@ -90,6 +100,13 @@ class SegmentWriter:
         segment = Segment(f"{self._number:06d}-{xxh3_64_hexdigest(data)}.{ending}", len(entries))
         self._new[segment.path] = data
         return segment
+
+
+def manifest_task(shared: tuple[Folder, int], _index: int, files: Manifest) -> Segment:
+    writer = SegmentWriter(*shared)
+    segment = writer.add(files)
+    writer.save()
+    return segment
 
 
 def read_segment(folder: Folder, segment: Segment, parse: Callable[[Any], Any] = str) -> Any:

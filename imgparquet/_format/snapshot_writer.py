@@ -17,13 +17,13 @@ _OVERSIZED_BYTES = 2**22
 _LEAST_ENTRY_BYTES = 128
 
 
-def create_snapshot(folder: Folder, snapshot: Snapshot, previous: Snapshot | None) -> Snapshot | None:
+def create_snapshot(folder: Folder, snapshot: Snapshot, previous: Snapshot | None, spread: Spread | None = None) -> Snapshot | None:
     """Commit a snapshot, and return it as it was stored. Return None if another writer took its number."""
     data = _without_manifests(snapshot)
     if data is None:
-        writer = SegmentWriter(snapshot.number)
+        writer = SegmentWriter(folder, snapshot.number, spread)
         snapshot, data = _with_manifests(snapshot, previous, writer)
-        writer.save(folder)
+        writer.save()
     created = folder.create(snapshot_name(snapshot.number), data)
     folder.sync([METADATA])
     if not created:

@@ -27,6 +27,7 @@ EXTRA_OF_PROTOCOL = {"s3": "s3", "s3a": "s3", "hdfs": "hdfs", "viewfs": "hdfs"}
 # These list a whole tree at once, and have no folders to make: making one would create a missing bucket.
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "abfss", "az")
 _CONCURRENT_REQUESTS = 32
+_MOST_FOLDERS = 500  # past this, an object store lists their files faster together
 _MOVE_ATTEMPTS = 3
 _BLOCK_BYTES = 8 * 2**20
 
@@ -36,6 +37,15 @@ class Entry(NamedTuple):
     is_folder: bool
     size: int
     modified: float  # seconds since 1970; 0 where the filesystem does not say
+
+
+class Branch(NamedTuple):
+    """A part of a tree that one `Folder.visit` lists. It pickles, so a walk can be shared out."""
+
+    folder: str = ""  # empty, or with a "/" at its end
+    is_deep: bool = True  # whether its folders are to be entered, or only named
+    starts_with: str = ""  # storage may leave out the names that start otherwise
+    place: tuple[str, ...] = ()  # how far the listing has come, in the storage's own terms
 
 
 class Folder:
@@ -142,6 +152,23 @@ class Folder:
                 yield from (
                     entry._replace(name=inner + entry.name) for entry in entries if not entry.is_folder
                 )
+
+    def visit(self, branch: Branch, *, most: int | None, divide: bool) -> Iterable[Entry | Branch] | None:
+        """Return some of a branch's entries, named relative to this folder, and branches for all the rest.
+
+        Storage that can tell early returns None instead of more than `most`. With `divide`, several small
+        branches are more welcome than one large.
+        """
+        name = branch.folder.rstrip("/")
+        entries: Iterable[Entry] = self.entries(name)
+        if branch.is_deep and self.is_object_store and sum(e.is_folder for e in entries) > _MOST_FOLDERS:
+            entries = self.walk(name)
+        return [
+            Branch(f"{branch.folder}{entry.name}/")
+            if entry.is_folder and branch.is_deep
+            else entry._replace(name=branch.folder + entry.name)
+            for entry in entries
+        ]
 
     @contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:

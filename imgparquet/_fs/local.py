@@ -11,15 +11,17 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
-from imgparquet._fs.folder import Entry, Folder, as_text, draft_beside
+from imgparquet._fs.folder import Branch, Entry, Folder, as_text, draft_beside
 from imgparquet._fs.mounts import may_be_a_bucket
 from imgparquet._fs.retry import storage_error, with_retries
+from imgparquet._fs.walking import Unlisted, Walk
 from imgparquet.errors import ImgParquetError, ImgParquetWarning, NotFoundError
 
 if sys.platform != "win32":
     import fcntl
 
 T = TypeVar("T")
+_Child = tuple[str, os.stat_result]
 
 _NO_HARD_LINKS = (
     errno.EPERM,
@@ -34,6 +36,7 @@ _NO_HARD_LINKS = (
 _NO_RENAMES = (errno.ENOSYS, errno.ENOTSUP)  # as on Mountpoint for S3
 # A rival's claim is there, or the mount cannot rename folders.
 _CLAIM_REFUSED = (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMFILE)
+_SCANNED_AT_ONCE = 2**16
 _WINDOWS_INVALID_NAME = 123
 _NO_SUCH_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY)
 
@@ -127,25 +130,44 @@ class LocalFolder(Folder):
             return set()
 
     def walk(self, name: str = "") -> Iterator[Entry]:
-        """Follow links to folders, except those that lead back to a folder above them."""
         self._call("list", name, os.stat)
+        yield from Walk(self.child(name), [Unlisted(Branch())]).files()
+
+    def visit(self, branch: Branch, *, most: int | None, divide: bool) -> Iterable[Entry | Branch] | None:
+        """Follow links to folders, except those that lead back to a folder above them."""
+        name, limit = branch.folder.rstrip("/"), _SCANNED_AT_ONCE if most is None else most
+        try:
+            children = self._call("list", name, lambda path: _scan_if_few(path, limit))
+        except NotFoundError:  # it was deleted a moment ago
+            return ()
+        if children is None and most is not None:
+            return None
+        return self._visited(branch, self._scan_slowly(name) if children is None else children)
+
+    def _visited(self, branch: Branch, children: Iterable[_Child]) -> Iterator[Entry | Branch]:
         # Folders are told apart by their real paths: over NFS, Btrfs subvolumes share one inode number.
-        pending = [("", [os.path.realpath(self.path_of(name))])]
-        while pending:
-            prefix, ancestors = pending.pop()
-            children = []
-            with suppress(NotFoundError):  # it was deleted a moment ago
-                children = self._call("list", f"{name}/{prefix}".strip("/"), _scan)
-            for child, status in children:
-                if not stat.S_ISDIR(status.st_mode):
-                    yield Entry(prefix + child, False, status.st_size, status.st_mtime)
-                    continue
-                path = os.path.join(ancestors[-1], child)
-                path = os.path.realpath(path) if os.path.islink(path) else path
-                # The top of a disk has this folder, which only root may list.
-                is_locked = child == "lost+found" and not os.access(path, os.R_OK | os.X_OK)
-                if path not in ancestors and not is_locked:
-                    pending.append((f"{prefix}{child}/", [*ancestors, path]))
+        prefix, ancestors = branch.folder, branch.place or (os.path.realpath(self.path_of(branch.folder)),)
+        for child, status in children:
+            is_folder = stat.S_ISDIR(status.st_mode)
+            if not (is_folder and branch.is_deep):
+                yield Entry(prefix + child, is_folder, status.st_size, status.st_mtime)
+                continue
+            path = os.path.join(ancestors[-1], child)
+            path = os.path.realpath(path) if os.path.islink(path) else path
+            # The top of a disk has this folder, which only root may list.
+            is_locked = child == "lost+found" and not os.access(path, os.R_OK | os.X_OK)
+            if path not in ancestors and not is_locked:
+                yield Branch(f"{prefix}{child}/", place=(*ancestors, path))
+
+    def _scan_slowly(self, name: str) -> Iterator[_Child]:
+        """Go through a folder too large to hold. A scan that fails half-way cannot be taken up again."""
+        try:
+            with self._call("list", name, os.scandir) as children:
+                yield from _with_status(children)
+        except ImgParquetError:
+            raise
+        except OSError as error:
+            raise storage_error("list", self.url_of(name), error) from error
 
     @contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
@@ -359,17 +381,25 @@ def _stat(path: str) -> os.stat_result:
         raise
 
 
-def _scan(path: str) -> list[tuple[str, os.stat_result]]:
-    found = []
+def _scan(path: str) -> list[_Child]:
     with os.scandir(path) as children:
-        for child in children:
-            try:
-                found.append((child.name, child.stat()))
-            except OSError:
-                # A broken link is listed as itself. A file that has just gone is not listed.
-                with suppress(FileNotFoundError):
-                    found.append((child.name, child.stat(follow_symlinks=False)))
-    return found
+        return list(_with_status(children))
+
+
+def _scan_if_few(path: str, most: int) -> list[_Child] | None:
+    with os.scandir(path) as children:
+        first = list(islice(children, most + 1))
+        return list(_with_status(first)) if len(first) <= most else None
+
+
+def _with_status(children: Iterable[os.DirEntry[str]]) -> Iterator[_Child]:
+    for child in children:
+        try:
+            yield child.name, child.stat()
+        except OSError:
+            # A broken link is listed as itself. A file that has just gone is not listed.
+            with suppress(FileNotFoundError):
+                yield child.name, child.stat(follow_symlinks=False)
 
 
 def _entry(name: str, status: os.stat_result) -> Entry:

@@ -3,13 +3,15 @@
 import errno
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from imgparquet._fs.folder import Entry, Folder, draft_beside
+from imgparquet._fs.folder import Branch, Entry, Folder, draft_beside
 from imgparquet._fs.retry import DeniedError
+from imgparquet._fs.s3_pages import KeyPage, KeyStretch, page_of_reply, page_of_xml
+from imgparquet._fs.walking import Unlisted, Walk
 from imgparquet.errors import OptionError
 
 _CONNECTIONS = 128
@@ -25,6 +27,7 @@ _PLAIN_OPTIONS = {"key", "secret", "token", "profile", "anon", "endpoint_url", "
 
 class S3Folder(Folder):
     _signed_urls_work: bool | None = None  # unknown until the first read
+    _signed_lists_work: bool | None = None
     _takes_conditions = True
 
     def stat(self, name: str = "") -> Entry | None:
@@ -70,18 +73,47 @@ class S3Folder(Folder):
 
     def walk(self, name: str = "") -> Iterator[Entry]:
         """Go page by page: `find` holds a large dict for every object, and starts over after a failure."""
-        bucket, _, key = self.path_of(name).partition("/")
-        prefix = f"{key}/" if key else ""
-        request = {"Bucket": bucket, "Prefix": prefix, **self.fs.req_kw}
-        while True:
-            page = self._call("list", name, lambda _: self.fs.call_s3("list_objects_v2", **request))
-            for found in page.get("Contents", ()):
-                if not found["Key"].endswith("/"):  # a folder's marker
-                    modified = found["LastModified"].timestamp()
-                    yield Entry(found["Key"].removeprefix(prefix), False, found["Size"], modified)
-            if not page.get("IsTruncated"):
-                return
-            request["ContinuationToken"] = page["NextContinuationToken"]
+        yield from Walk(self.child(name), [Unlisted(Branch())]).files()
+
+    def visit(self, branch: Branch, *, most: int | None, divide: bool) -> Iterable[Entry | Branch]:
+        """Take one page. The branches that follow it are ranges of keys, so even one flat prefix divides."""
+        bucket, _, key = self.path_of().partition("/")
+        root = f"{key.removesuffix('/')}/" if key else ""
+        stretch = KeyStretch(*branch.place or [root + branch.folder + branch.starts_with])
+        request = {"Bucket": bucket, **stretch.parameters(), **({} if branch.is_deep else {"Delimiter": "/"})}
+        # The first page goes through s3fs, which follows a bucket to its region, and explains failures.
+        page = (branch.place and self._signed_page(request)) or page_of_reply(
+            self._call(
+                "list",
+                branch.folder.rstrip("/"),
+                lambda _: self.fs.call_s3("list_objects_v2", **request, **self.fs.req_kw),
+            )
+        )
+        is_sorted = not bucket.endswith("--x-s3")  # a directory bucket lists in no order
+        found = [
+            *(
+                Entry(key[len(root) :], False, size, time)
+                for key, size, time in page.objects
+                if key[-1] != "/"
+            ),
+            *(Entry(prefix[len(root) : -1], True, 0, 0) for prefix in page.folders),
+        ]
+        if passed := stretch.passed[len(root) :]:
+            found = [entry for entry in found if not entry.name.startswith(passed)]
+        following = stretch.following(page, divide=divide and is_sorted)
+        return [*found, *(branch._replace(place=tuple(rest)) for rest in following)]
+
+    def _signed_page(self, request: dict[str, str]) -> KeyPage | None:
+        from fsspec.asyn import sync
+
+        if self._signed_lists_work is False:
+            return None
+        sign, parameters = self.fs.s3.generate_presigned_url, {**request, "EncodingType": "url"}
+        url = self._call("list", "", lambda _: sync(self.fs.loop, sign, "list_objects_v2", Params=parameters))
+        data = _fetch(url, None, None) if self._signed_lists_work or _is_plain(url, self.options) else None
+        page = page_of_xml(data) if data else None
+        self._signed_lists_work = self._signed_lists_work or page is not None
+        return page
 
     def few_names(self, name: str, most: int) -> list[str] | None:
         bucket, _, key = self.path_of(name).partition("/")

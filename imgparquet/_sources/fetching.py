@@ -13,7 +13,9 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from imgparquet._build.runs import bytes_column as bytes_column
 from imgparquet._fs.folder import Folder
+from imgparquet._fs.walking import Walk
 from imgparquet._read.threads import map_ahead
 from imgparquet.errors import ImageError, ImgParquetError
 
@@ -56,19 +58,15 @@ def files_in(table: pa.Table, role: str) -> list[File]:
 
 
 def names_in(table: pa.Table, role: str) -> list[str]:
-    column = table[f"{role} name"].combine_chunks()
-    _, offsets, cells = column.buffers()
+    return [name.decode("utf-8", "surrogatepass") for name in cells_in(table[f"{role} name"])]
+
+
+def cells_in(cells: pa.ChunkedArray) -> Iterator[bytes]:
+    column = cells.combine_chunks()
+    _, offsets, buffer = column.buffers()
     ends = np.frombuffer(offsets, np.int64, len(column) + 1, 8 * column.offset)
-    data = cells[ends[0] : ends[-1]].to_pybytes()
-    return [
-        data[start:end].decode("utf-8", "surrogatepass") for start, end in pairwise((ends - ends[0]).tolist())
-    ]
-
-
-def bytes_column(cells: Sequence[bytes]) -> pa.Array:
-    offsets = np.cumsum([0, *map(len, cells)], dtype=np.int64)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(cells))]
-    return pa.Array.from_buffers(pa.large_binary(), len(cells), buffers)
+    data = buffer[ends[0] : ends[-1]].to_pybytes()
+    return (data[start:end] for start, end in pairwise((ends - ends[0]).tolist()))
 
 
 def number_column(values: np.ndarray) -> pa.Array:
@@ -145,6 +143,7 @@ class Found:
     ignored: int = 0  # listed, but left out of `files`
     unreadable: dict[str, str] = field(default_factory=dict)  # reasons, by the names of some `files`
     notes: list[str] = field(default_factory=list)
+    rest: Walk | None = None  # if `files` are only the first
 
 
 def prefetched(read: Callable[[File], Fetched], files: Sequence[File]) -> Iterator[Fetched]:

@@ -1,12 +1,12 @@
 """`from_images`: image files in folders or archives, with the labels and masks that belong to them."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from imgparquet._build.source import Source
+from imgparquet._build.source import Listing, Request, Source
 from imgparquet._check import one_of, text
 from imgparquet._fs.folder import Folder, StorageOptions, Url
 from imgparquet._fs.urls import open_folder
@@ -16,18 +16,16 @@ from imgparquet._sources.fetching import Found
 from imgparquet._sources.image_chunks import image_settings
 from imgparquet._sources.inventory import ImageOrigin, Inventory
 from imgparquet._sources.labels.classes import check_classes, load_classes
-from imgparquet._sources.labels.image_labels import (
-    Labels,
-    labels_from_folders,
-    labels_from_function,
-    splits_from_folders,
-)
+from imgparquet._sources.labels.labelling import Labelling
 from imgparquet._sources.listing import Root, find_files, only_images, places_of
 from imgparquet._sources.pairing import MaskFolder, attach_sidecar, check_masks, check_sidecars
 from imgparquet.errors import OptionError
 
 if TYPE_CHECKING:
     from imgparquet._sources.labels.label_table import LabelTable
+
+# Up to here, the client lists alone sooner than workers could start.
+_LISTED_BY_THE_CLIENT = 2**16
 
 
 def from_images(
@@ -100,17 +98,19 @@ def from_images(
             settings=settings,
             places=places_of(urls, storage_options),
             root=None if root is None else _root(root, storage_options),
-            by_folder=isinstance(labels, str) and labels == "folder",
-            function=labels if callable(labels) else None,
-            table=_label_table(labels, key_column, label_column, storage_options),
-            separator=label_separator,
+            labelling=Labelling(
+                by_folder=isinstance(labels, str) and labels == "folder",
+                function=labels if callable(labels) else None,
+                table=_label_table(labels, key_column, label_column, storage_options),
+                separator=label_separator,
+                has_splits=splits is not None and bool(one_of("splits", splits, ["folder"])),
+                taken=taken + [sidecar.column.casefold() for sidecar in checked_sidecars],
+            ),
             classes=check_classes(classes, storage_options),
-            has_splits=splits is not None and bool(one_of("splits", splits, ["folder"])),
             masks=check_masks(
                 None if masks is None else places_of(masks, storage_options), mask_suffix, mask_colors
             ),
             sidecars=checked_sidecars,
-            taken=taken + [sidecar.column.casefold() for sidecar in checked_sidecars],
         )
     )
 
@@ -119,29 +119,34 @@ def from_images(
 class _Images(ImageOrigin):
     places: Folder | list[Folder]
     root: Root | None
-    by_folder: bool
-    function: Callable[[str], Any] | None
-    table: "LabelTable | None"
-    separator: str | None
+    labelling: Labelling
     classes: list[str] | Folder | None
-    has_splits: bool
     masks: MaskFolder | None
-    sidecars: list[Sidecar]
-    taken: list[str]  # the names that a table's columns cannot keep
+    sidecars: Sequence[Sidecar]
+
+    def list(self, request: Request) -> Listing:
+        # Masks and sidecars are paired by stem, which takes all names at once.
+        if request.scratch is None or self.masks or self.sidecars:
+            return super().list(request)
+        first = find_files(
+            self.places, root=self.root, levels=self.labelling.levels, enough=_LISTED_BY_THE_CLIENT
+        )
+        if not first.rest:
+            return self.listing_of(self._inventory_of(first), request)
+        from imgparquet._sources.large.stages import list_on_workers
+
+        listing = list_on_workers(self, first, self.labelling, load_classes(self.classes), request)
+        return listing or super().list(request)
 
     def take_inventory(self) -> Inventory:
-        listed = find_files(self.places, root=self.root, levels=self.by_folder + self.has_splits)
+        return self._inventory_of(find_files(self.places, root=self.root, levels=self.labelling.levels))
+
+    def _inventory_of(self, listed: Found) -> Inventory:
         images, masks = self._tell_apart(listed)
         if self.settings.seed is not None or isinstance(self.places, Folder):  # a list keeps its own order
             images.files.sort(key=attrgetter("name"))
-        inventory, source = Inventory(images), images.fetcher.folder.url_of()
-        if self.has_splits:
-            splits, notes = splits_from_folders(inventory.paths, source)
-            for position in (position for position, split in enumerate(splits) if split is None):
-                inventory.reject(position, "it lies directly in the root, so no folder names its split")
-            inventory.attach_values("split", [split or "" for split in splits])
-            inventory.notes += notes
-        inventory.attach_labels(self._labels(inventory.paths, source))
+        inventory = Inventory(images)
+        self.labelling.attach(inventory, load_classes(self.classes))
         if self.masks and masks:
             self.masks.attach(inventory, images.files, masks, self.settings.mask_fill)
         for sidecar in self.sidecars:
@@ -161,18 +166,6 @@ class _Images(ImageOrigin):
             files = masks.files if inner == source else beside.files
             taken = {(inner + file.name).removeprefix(source) for file in files}
         return only_images(listed, taken), masks
-
-    def _labels(self, paths: Sequence[str], source: str) -> Labels:
-        pinned = load_classes(self.classes)
-        if self.function is not None:
-            return labels_from_function(self.function, paths, pinned, self.separator)
-        if self.table is not None:
-            return self.table.match(paths, pinned, separator=self.separator, taken=self.taken)
-        if self.by_folder:
-            return labels_from_folders(
-                paths, pinned, source, separator=self.separator, in_splits=self.has_splits
-            )
-        return Labels()
 
 
 def _share_storage(first: Found, second: Found) -> bool:

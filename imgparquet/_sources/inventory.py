@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -39,8 +40,15 @@ _PIXEL_BYTES_PER_FILE_BYTE = 10
 _SHARE_OF_PIXEL_BYTES = {"array": 1, "png": 0.6, "jpeg": 0.15}
 # Every task decompresses a compressed tar from its start, so their number must not grow with its size.
 _MAX_PASSES = 8
+_STAMP = "stamp of "
 # What a task may hold of a compressed tar, to give its files in another order than they lie in.
 _WINDOW_BYTES = 256 * 2**20
+
+
+class Sifted(NamedTuple):
+    table: pa.Table
+    skipped: set[int]  # by `skip_existing`
+    rejections: dict[int, Rejection]
 
 
 class Inventory:
@@ -51,7 +59,7 @@ class Inventory:
         self.paths = list(map(path_of, self.names))
         self.columns: dict[str, pa.Array] = {}
         self.fetchers: dict[str, FileFetcher] = {}
-        self.identities = dict.fromkeys(("image", "mask"), _identity([]))
+        self.identities = dict.fromkeys(("image", "mask"), identity_of([]))
         self.labels = Labels()
         self.attachments: list[Attachment] = []
         self.hints: dict[str, Hint] = {}
@@ -59,7 +67,6 @@ class Inventory:
         # Cells that are too large to hold twice. They are made by position, as each slice is handed out.
         self.late_cells: dict[str, Callable[[int], bytes]] = {}
         self._scalars: dict[str, Sequence[object]] = {}
-        self.file_stamps: dict[str, np.ndarray] = {}
         self.reasons = unreadable_in(images)
         self.ignored, self.notes = images.ignored, list(images.notes)
         self.attach_files("image", images.files, images.fetcher)
@@ -68,8 +75,8 @@ class Inventory:
         """Give each image a file, which its task will fetch."""
         self.columns |= file_columns(role, files, fetcher.fields)
         self.fetchers[role] = fetcher
-        self.identities[role] = _identity(files)
-        self.file_stamps[role] = np.array([file.stamp for file in files], np.int64)
+        self.identities[role] = identity_of(files)
+        self.columns[_STAMP + role] = number_column(np.array([file.stamp for file in files], np.int64))
 
     def attach_labels(self, labels: Labels) -> None:
         self.labels = labels
@@ -98,7 +105,8 @@ class Inventory:
 
     def restamp(self, numbers: np.ndarray | int) -> None:
         """Note what else may get each image rejected, so that `skip_existing` tries it again when that changes."""
-        self.file_stamps["image"] ^= numbers
+        name = f"{_STAMP}image"
+        self.columns[name] = number_column(np.from_dlpack(self.columns[name]) ^ numbers)
 
     def identify(self, plural: str, *parts: object) -> None:
         """Add to what a resume compares. Call it only for options in use, so that other builds stay the same."""
@@ -107,6 +115,16 @@ class Inventory:
     def values_of(self, column: str) -> Sequence[object] | None:
         """Return each image's value of a scalar column, if it is known before decoding."""
         return self._scalars.get(column) or self.labels.values_of(column)
+
+    def groups(self, request: Request) -> list[Sequence[object]]:
+        """Return the values of those partition columns that are known."""
+        return [values for name in request.group_by if (values := self.values_of(name)) is not None]
+
+    def sift(self, known: Known | None, settings: ImageSettings) -> "Sifted":
+        table = self.table()
+        skipped = _known_among(self, known, partial(_stamps_in, settings, table)) if known else set()
+        reasons = sorted(pair for pair in self.reasons.items() if pair[0] not in skipped)
+        return Sifted(table, skipped, {n: Rejection(self.paths[n], reason) for n, reason in reasons})
 
     def reject(self, position: int, reason: str) -> None:
         """Leave an image out. Its first reason stands."""
@@ -127,16 +145,17 @@ class ImageOrigin(Origin):
     def take_inventory(self) -> Inventory: ...
 
     def list(self, request: Request) -> Listing:
-        inventory, settings = self.take_inventory(), self.settings
-        table, labels, images = inventory.table(), inventory.labels, inventory.fetchers["image"]
-        groups = [values for name in request.group_by if (values := inventory.values_of(name)) is not None]
+        return self.listing_of(self.take_inventory(), request)
+
+    def listing_of(self, inventory: Inventory, request: Request) -> Listing:
+        settings, labels, images = self.settings, inventory.labels, inventory.fetchers["image"]
+        table, skipped, rejections = inventory.sift(request.known, settings)
+        groups = inventory.groups(request)
         grouped = bool(groups) and len(groups) == len(request.group_by)
         order = _row_order(inventory.names, settings.seed, groups)
-        stamps_of = partial(_stamps_of, table, inventory.file_stamps, settings)
-        skipped = _known_among(inventory, request.known, stamps_of) if request.known else set()
         order = order[~np.isin(order, [*inventory.reasons, *skipped])]
         file_bytes = int(numbers_in(table, "image size")[order].sum())
-        parts = [order[cut.start : cut.stop] for cut in self._cut(request, inventory, len(order), file_bytes)]
+        parts = [order[cut.start : cut.stop] for cut in self.cut(request, inventory, len(order), file_bytes)]
         if images.is_stream and len(order):
             parts = [_within_windows(part, table) for part in parts]
             grouped = grouped and np.array_equal(np.concatenate(parts), order)
@@ -156,21 +175,17 @@ class ImageOrigin(Origin):
             sizes=[len(part) for part in parts],
             details=labels.others.details() if labels.others else {},
             hints=hints | inventory.hints,
-            rejections=[
-                Rejection(inventory.paths[n], reason)
-                for n, reason in sorted(inventory.reasons.items())
-                if n not in skipped
-            ],
+            rejections=[*rejections.values()],
             ignored=inventory.ignored,
             filtered=len(skipped),
-            stamps_of=stamps_of,
+            stamps_in=partial(_stamps_in, settings),
             notes=inventory.notes,
             grouped=grouped,
             paths=inventory.paths,
             needs=[fetcher.folder for fetcher in inventory.fetchers.values()],
         )
 
-    def _cut(self, request: Request, inventory: Inventory, count: int, file_bytes: int) -> Sequence[range]:
+    def cut(self, request: Request, inventory: Inventory, count: int, file_bytes: int) -> Sequence[range]:
         options, store = self.settings.decoding, self.settings.store
         seconds = count * _SECONDS_PER_FILE + file_bytes * _SECONDS_PER_BYTE
         if not inventory.fetchers["image"].folder.local_path():
@@ -221,11 +236,10 @@ def _known_among(inventory: Inventory, known: Known, stamps_of: StampsOf) -> set
     return skipped | set(positions[known.holds(keys, [inventory.paths[n] for n in positions])].tolist())
 
 
-def _stamps_of(
-    table: pa.Table, file_stamps: dict[str, np.ndarray], settings: ImageSettings, paths: Collection[str]
-) -> dict[str, str]:
+def _stamps_in(settings: ImageSettings, table: pa.Table, paths: Collection[str]) -> dict[str, str]:
     """An image's stamp changes with any of its files, and with the options that may have got it rejected."""
-    facts = [*file_stamps.values(), *(numbers_in(table, f"{role} size") for role in file_stamps)]
+    roles = [name.removeprefix(_STAMP) for name in table.column_names if name.startswith(_STAMP)]
+    facts = [numbers_in(table, name.format(role)) for name in (_STAMP + "{}", "{} size") for role in roles]
     listed = enumerate(map(path_of, names_in(table, "image")))
     options = digest(settings.decoding)
     return {
@@ -235,16 +249,19 @@ def _stamps_of(
 
 def _row_order(names: Sequence[str], seed: int | None, groups: Sequence[Sequence[object]]) -> np.ndarray:
     """Return positions: shuffled unless `seed` is None, then with equal `groups` values adjacent."""
-    order = np.arange(len(names))
-    if seed is not None:
-        salt = b"%d/" % seed
-        hashes = [xxh3_64_intdigest(salt + to_bytes(name)) for name in names]
-        order = np.argsort(np.array(hashes, np.uint64), kind="stable")
-    if groups:
-        numbers: dict[tuple[object, ...], int] = {}
-        group = np.array([numbers.setdefault(key, len(numbers)) for key in zip(*groups, strict=True)])
-        order = order[np.argsort(group[order], kind="stable")]
-    return order
+    order = np.arange(len(names)) if seed is None else np.argsort(order_hashes(names, seed), kind="stable")
+    return order[np.argsort(group_numbers(groups)[order], kind="stable")] if groups else order
+
+
+def order_hashes(names: Sequence[str], seed: int) -> np.ndarray:
+    salt = b"%d/" % seed
+    return np.array([xxh3_64_intdigest(salt + to_bytes(name)) for name in names], np.uint64)
+
+
+def group_numbers(groups: Sequence[Sequence[object]]) -> np.ndarray:
+    """Number each image's values of the partition columns, in the order in which they first come."""
+    numbers: dict[tuple[object, ...], int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in zip(*groups, strict=True)])
 
 
 def _within_windows(positions: np.ndarray, table: pa.Table) -> np.ndarray:
@@ -256,14 +273,15 @@ def _within_windows(positions: np.ndarray, table: pa.Table) -> np.ndarray:
     return positions[np.argsort(window, kind="stable")]
 
 
-def _identity(files: Sequence[File]) -> str:
+def identity_of(files: Sequence[File]) -> str:
     # `digest` is made for a few large parts, not a million small ones.
     hasher = xxh3_128()
     for start in range(0, len(files), CHUNK_ROWS):
-        some = files[start : start + CHUNK_ROWS]
-        hasher.update(
-            to_bytes(
-                "".join([f"{name}\0{size} {offset} {stamp}\0" for name, size, offset, _, _, stamp in some])
-            )
-        )
+        hasher.update(identity_text(files[start : start + CHUNK_ROWS]))
     return hasher.hexdigest()
+
+
+def identity_text(files: Sequence[File]) -> bytes:
+    return to_bytes(
+        "".join([f"{name}\0{size} {offset} {stamp}\0" for name, size, offset, _, _, stamp in files])
+    )

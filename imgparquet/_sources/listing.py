@@ -9,10 +9,11 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from imgparquet._fs.folder import Entry, Folder, StorageOptions
-from imgparquet._fs.globs import files_in, has_wildcard, matches_of
+from imgparquet._fs.globs import files_in, has_wildcard, walk_of
 from imgparquet._fs.names import has_image_extension, is_archive, is_image
 from imgparquet._fs.retry import without_secrets
 from imgparquet._fs.urls import open_folder
+from imgparquet._fs.walking import Unlisted, Walk
 from imgparquet._images.options import IMAGE_EXTENSIONS
 from imgparquet._sources.fetching import File, FileFetcher, Found
 from imgparquet._text import counted, printable
@@ -38,27 +39,30 @@ def places_of(urls: Any, storage_options: StorageOptions) -> Folder | list[Folde
     return sorted(places, key=lambda place: place.url) if isinstance(urls, set | frozenset) else places
 
 
-def find_files(places: Folder | Sequence[Folder], *, root: Root | None = None, levels: int = 0) -> Found:
+def find_files(
+    places: Folder | Sequence[Folder], *, root: Root | None = None, levels: int = 0, enough: int | None = None
+) -> Found:
     """List a source once, naming its files relative to `root`.
 
     The first `levels` folders of a path have a meaning, such as its class. A root that has to be guessed keeps them.
+    In a folder or a glob, the listing stops at about `enough` files, and leaves the `rest` to others.
     """
     for place in [places] if isinstance(places, Folder) else places:
         _refuse_signed_image(place)
     if not isinstance(places, Folder):
         base, found = _find_listed(places, levels)
     elif (entry := places.stat()) is None:
-        base, found = _find_matches(places)
+        base, found = _find_matches(places, enough)
     elif entry.is_folder:
-        found = Found(FileFetcher(places), files_of(places.walk()))
-        return found if root is None else _move_root(found, places, root.folder)
+        found = _first_files(Walk(places, [Unlisted.under("")]), enough)
+        return found if root is None else move_root(found, places, root.folder)
     elif has_image_extension(places.url):
         base, found = _find_listed([places], levels)
     else:
         from imgparquet._sources.archives import list_archive
 
         return _enter_archive(list_archive(places, entry.size), root, levels)
-    if archives := [file.name for file in found.files if is_archive(file.name)]:
+    if not found.rest and (archives := [file.name for file in found.files if is_archive(file.name)]):
         if not any(is_image(file.name) for file in found.files):
             from imgparquet._sources.archive_sets import list_archives
 
@@ -66,7 +70,7 @@ def find_files(places: Folder | Sequence[Folder], *, root: Root | None = None, l
             return _enter_archive(found, root, levels)
         if not isinstance(places, Folder) and any(is_archive(place.url) for place in places):
             found.notes.append(f"A list that has images does not open archives, such as {archives[0]!r}.")
-    return found if root is None else _move_root(found, base, root.folder)
+    return found if root is None else move_root(found, base, root.folder)
 
 
 def files_at(place: Folder) -> list[tuple[Folder, Entry]]:
@@ -162,14 +166,19 @@ def _find_listed(places: Sequence[Folder], levels: int) -> tuple[Folder, Found]:
     return base, found
 
 
-def _find_matches(pattern: Folder) -> tuple[Folder, Found]:
+def _first_files(walk: Walk, enough: int | None) -> Found:
+    files = files_of(walk.files(enough, is_strict=True))
+    return Found(FileFetcher(walk.folder), files, rest=walk if walk.unlisted else None)
+
+
+def _find_matches(pattern: Folder, enough: int | None = None) -> tuple[Folder, Found]:
     if not has_wildcard(pattern):
         raise NotFoundError(f"The source {pattern.url_of()!r} does not exist. Check the path.")
     _refuse_inner_path(pattern)
-    base, entries = matches_of(pattern)
-    if not entries:
+    found = _first_files(walk_of(pattern), enough)
+    if not found.files and not found.rest:
         raise NotFoundError(f"No file is at, or matches, {pattern.url_of()!r}. Check the path.")
-    return base, Found(FileFetcher(base), files_of(entries))
+    return found.fetcher.folder, found
 
 
 def _refuse_signed_image(place: Folder) -> None:
@@ -191,7 +200,7 @@ def _refuse_inner_path(place: Folder) -> None:
         )
 
 
-def _move_root(found: Found, base: Folder, root: Folder) -> Found:
+def move_root(found: Found, base: Folder, root: Folder) -> Found:
     old, new = (folder.url.removesuffix("/") + "/" for folder in (base, root))
     for index, file in enumerate(found.files):
         url = old + file.name

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -140,6 +140,19 @@ def slip_among_decimals(table: Table, name: str, rows: Sequence[int]) -> int | N
 
 def is_number(cell: str) -> bool:
     return bool(_marks(_plainly(cell)))
+
+
+def is_fraction(cell: str) -> bool:
+    return is_number(cell.strip()) and not cell.strip().lstrip("+-").isdigit()
+
+
+def manner_of(cell: str) -> Hashable:
+    """Return all that a cell can add to the choice of its column's type, and to the doubts on it."""
+    if not (marks := _marks(text := _plainly(cell.strip()))):
+        return cell.lower() in _NOT_AVAILABLE, cell.lower() in _BOOLEANS
+    digits = sum(map(str.isdigit, text))
+    signs = frozenset(text) & set(".,eEf" + _GAPS)
+    return marks, signs, _EITHER_MARK.fullmatch(text) is None, max(digits, _MAX_INT64_DIGITS - 1)
 
 
 def _marks(text: str) -> str:

@@ -24,7 +24,7 @@ def key_column_for_join(table: Table, on: str) -> str:
     if on == "path" and not table.named([on]):
         if evident := table.named(KEY_HEADERS):
             return evident[0]
-        if len(names := _file_name_columns(table)) == 1:
+        if len(names := file_name_columns(table)) == 1:
             return names[0]
         if not names and "column1" in table.columns:  # a list with no header
             return "column1"
@@ -62,7 +62,7 @@ def guessed_index(table: Table, column: str, advice: str) -> "KeyIndex":
 
     An `id` that only counts rows fits numbered images by chance.
     """
-    index, rivals = KeyIndex(table, column), _file_name_columns(table)
+    index, rivals = KeyIndex(table, column), file_name_columns(table)
     for rival in rivals if column not in rivals else ():
         for row, cell in enumerate(table.columns[rival][:_SAMPLE_SIZE]):
             key = None
@@ -142,9 +142,7 @@ class KeyIndex:
     def note_on_unused(self, keys: Sequence[str | None], total_rows: int) -> list[str]:
         used = set(keys) - {None}
         unused = total_rows - sum(len(self.rows(key)) for key in used if key is not None)
-        examples = some_of(key for key in self.row_of if key not in used) or "their keys are blank"
-        note = f"No image was found for {counted(unused, 'row')} of {self._table.name}: {examples}."
-        return [note] if unused else []
+        return note_on_unused(unused, (key for key in self.row_of if key not in used), self._table.name)
 
     def _find_path(self, path: str) -> str | None:
         if path in self.row_of:
@@ -181,6 +179,11 @@ class KeyIndex:
         return keys
 
 
+def note_on_unused(rows: int, keys: Iterable[str], table: str) -> list[str]:
+    examples = some_of(keys) or "their keys are blank"
+    return [f"No image was found for {counted(rows, 'row')} of {table}: {examples}."] if rows else []
+
+
 def key_text(value: Any) -> str:
     if not isinstance(value, str):
         # A blank cell makes pandas turn a column of integers into floats.
@@ -198,7 +201,7 @@ def path_ends(path: str) -> list[str]:
     return ends
 
 
-def _file_name_columns(table: Table) -> list[str]:
+def file_name_columns(table: Table) -> list[str]:
     """Return the columns that start with an image's file name."""
     firsts = {name: cells[0] for name, cells in table.columns.items() if isinstance(cells, list | np.ndarray)}
     return [name for name, cell in firsts.items() if isinstance(cell, str) and has_image_extension(cell)]

@@ -31,7 +31,12 @@ def check_table(table: Any, option: str, storage_options: StorageOptions) -> Any
     """Return what `read_table` takes, without touching storage."""
     if isinstance(table, str | os.PathLike):
         return open_folder(table, storage_options)
-    if is_dataset(table) or _is_pandas(table) or hasattr(table, "__arrow_c_stream__"):
+    if (
+        isinstance(table, Table)
+        or is_dataset(table)
+        or _is_pandas(table)
+        or hasattr(table, "__arrow_c_stream__")
+    ):
         return table
     raise OptionError(
         f"{option} takes a CSV, TSV, JSON Lines, Parquet or Excel file, a DataFrame or a Dataset, "
@@ -56,6 +61,8 @@ def open_if_dataset(source: Any) -> Any:
 
 def read_table(source: Any, clues: Clues) -> Table:
     source = open_if_dataset(source)
+    if isinstance(source, Table):
+        return source
     if isinstance(source, Folder):
         table = _from_file(source, clues)
     elif is_dataset(source):
@@ -206,10 +213,10 @@ def _from_arrow(source: Any, name: str) -> Table:
         table = pa.RecordBatchReader.from_stream(source).read_all()
     except (pa.ArrowException, TypeError) as error:
         raise OptionError(f"This {type(source).__name__} is no table with named columns ({error}).") from None
-    return _table(name, table.column_names, [_from_arrow_column(column) for column in table.columns])
+    return _table(name, table.column_names, [from_arrow_column(column) for column in table.columns])
 
 
-def _from_arrow_column(column: pa.ChunkedArray) -> Any:
+def from_arrow_column(column: pa.ChunkedArray) -> Any:
     """Keep the width of numbers, which Python's own types would lose."""
     kind = column.type
     if _is_number(kind):

@@ -59,7 +59,7 @@ def cut_rows(text: str, name: str, clues: Clues) -> tuple[TextRows, str]:
         lines[0] = "\n"
     delimiter = declared[1] if declared and declared[1] not in '"\r' else _delimiter(lines, clues)
     lines = _quote_keys(lines, clues) if delimiter == " " else lines
-    return dict(_rows(lines, delimiter, name)), delimiter
+    return dict(delimited_rows(lines, delimiter, name)), delimiter
 
 
 def parse_json(text: str, name: str, clues: Clues) -> Table:
@@ -110,7 +110,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _rows(lines: list[str], delimiter: str, name: str) -> Iterator[tuple[int, TextRow]]:
+def delimited_rows(lines: list[str], delimiter: str, name: str) -> Iterator[tuple[int, TextRow]]:
     start, unpad = 0, cache(str.strip)  # so that equal cells share one string
     # A comment may have a stray quote, but a line within a quoted cell is no comment.
     safe = (

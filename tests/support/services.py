@@ -132,7 +132,7 @@ def minio_server(folder):
     log = folder / "minio.log"
     with running(command, log, until=logged(log, "API:"), env=env):
         bucket = Place("s3://bucket", {"endpoint_url": f"http://{address}", "key": key, "secret": secret})
-        bucket.fs.mkdir(bucket.path)
+        bucket.fs.makedirs(bucket.path, exist_ok=True)
         yield bucket
 
 

@@ -38,6 +38,16 @@ def test_the_core_benchmark_reads_both_workloads(tmp_path, shared_data):
 
 
 @pytest.mark.slow
+def test_the_simulated_build_runs(tmp_path, shared_data):
+    assert "40,000" in run_benchmark("simulated.py", tmp_path, shared_data)
+
+
+@pytest.mark.slow
+def test_the_listing_benchmark_checks_both_commits(tmp_path, shared_data, minio):
+    assert "400 keys" in run_benchmark("listing.py", tmp_path, shared_data, "--against=HEAD")
+
+
+@pytest.mark.slow
 def test_the_arrays_benchmark_checks_both_commits(tmp_path, shared_data):
     assert "1,200 digits" in run_benchmark("arrays.py", tmp_path, shared_data, "--against=HEAD")
 

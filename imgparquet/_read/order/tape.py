@@ -43,8 +43,8 @@ class Spans(NamedTuple):
 def bounds_of(counts: np.ndarray) -> np.ndarray:
     """Return where each of some consecutive parts starts, and where the last one ends."""
     bounds = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=bounds[1:])
-    return bounds
+    bounds[1:] = counts
+    return np.cumsum(bounds, out=bounds)
 
 
 @dataclass(frozen=True)
@@ -94,15 +94,13 @@ class Tape:
 
     def __init__(self, counts: np.ndarray, shuffle: Shuffle, epoch: int, history: History) -> None:
         self._counts, self._shuffle, self._epoch = counts, shuffle, epoch
-        self._first_positions = bounds_of(counts)
-        groups = np.arange(len(counts))
-        if shuffle.enabled:
-            groups = permutation(key_of(Use.GROUPS, shuffle.seed, epoch), len(counts))
         self._stage = 0
-        self._lay(np.column_stack([groups, np.zeros_like(groups), counts[groups]]))
+        self._lay(_whole_groups(counts, key_of(Use.GROUPS, shuffle.seed, epoch) if shuffle.enabled else None))
         for world_size, consumed in history:
-            self._lay(np.concatenate([self._spans[:0], *self._unconsumed(world_size, consumed)]))
+            left = (spans.astype(self._spans.dtype) for spans in self._unconsumed(world_size, consumed))
+            self._lay(np.concatenate([self._spans[:0], *left]))
             self._stage += 1
+        self._first_positions = bounds_of(counts)
 
     def windows(self, rank: int, world_size: int) -> Iterator[Spans]:
         """Cut a rank's slice, between spans, into the fewest windows of about equal size."""
@@ -163,13 +161,23 @@ class Tape:
                 left -= window.rows
 
     def _lay(self, spans: np.ndarray) -> None:
-        self._spans = spans[spans[:, 1] < spans[:, 2]]
+        has_rows = spans[:, 1] < spans[:, 2]
+        self._spans = spans if has_rows.all() else spans[has_rows]
         self._bounds = bounds_of(self._spans[:, 2] - self._spans[:, 1])
         self.rows = int(self._bounds[-1])
 
     def _cut(self, part: range) -> np.ndarray:
         first, last = np.searchsorted(self._bounds, [part[0], part[-1]], side="right") - 1
-        spans = self._spans[first : last + 1].copy()
+        spans = self._spans[first : last + 1].astype(np.int64)
         spans[0, 1] += part.start - self._bounds[first]
         spans[-1, 2] -= self._bounds[last + 1] - part.stop
         return spans
+
+
+def _whole_groups(counts: np.ndarray, key: int | None) -> np.ndarray:
+    """Return a span for each row group. A billion photos have ten million, so they are narrow and made in place."""
+    is_narrow = max(len(counts), counts.max(initial=0)) < 2**31
+    groups = np.arange(len(counts)) if key is None else permutation(key, len(counts))
+    spans = np.zeros((len(counts), 3), np.int32 if is_narrow else np.int64)
+    spans[:, 0], spans[:, 2] = groups, counts[groups]
+    return spans

@@ -39,6 +39,7 @@ class Labels:
     missing: dict[int, str] = field(default_factory=dict)  # reasons, by the image's position
     others: "Table | None" = None
     notes: list[str] = field(default_factory=list)
+    doubted: tuple[list[str], int] | None = None  # what the first notes came from; see `doubts_on_names`
 
     def values_of(self, column: str) -> list[object] | None:
         """Return each image's value of a scalar column, if it is known before decoding."""
@@ -182,11 +183,12 @@ def labels_from_names(paths: Sequence[str], names: list[str | None], pinned: Pin
             f"{some_of(classes or (), 10)}. Add {some_of(unknown)} at the end of classes, or leave those images out."
         )
     numbers = np.array([0 if name is None else number_of[name] for name in names], np.int64)
-    notes = [] if pinned else _doubts_on_names(distinct, len(names) - names.count(None))
-    return Labels({"label": numbers}, classes=classes, notes=notes)
+    doubted = None if pinned else (distinct, len(names) - names.count(None))
+    notes = doubts_on_names(*doubted) if doubted else []
+    return Labels({"label": numbers}, classes=classes, notes=notes, doubted=doubted)
 
 
-def _doubts_on_names(names: list[str], images: int) -> list[str]:
+def doubts_on_names(names: list[str], images: int) -> list[str]:
     are_sentences = len(names) > 2 and 2 * sum(name.count(" ") > 2 for name in names) > len(names)
     most = _MOST_SENTENCES_PER_IMAGE if are_sentences else _MOST_CLASSES_PER_IMAGE
     if len(names) > most * images and (images >= _FEW_IMAGES or are_sentences):

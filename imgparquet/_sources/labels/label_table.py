@@ -34,18 +34,18 @@ class LabelTable:
         for option, name in (("key_column", key_column), ("label_column", label_column)):
             if name is not None:
                 column_name(option, name)
-        self._source = check_table(source, 'labels, unless it is "folder",', storage_options)
-        self._key_column, self._label_column = key_column, label_column
+        self.source = check_table(source, 'labels, unless it is "folder",', storage_options)
+        self.key_column, self.label_column = key_column, label_column
 
     def match(
         self, paths: Sequence[str], pinned: Pinned | None, *, separator: str | None, taken: list[str]
     ) -> Labels:
         """Label the images. `taken` are the names that the table's other columns cannot keep."""
         try:
-            table = read_table(self._source, Clues(self._key_column, self._label_column, paths))
+            table = read_table(self.source, Clues(self.key_column, self.label_column, paths))
         except NotFoundError as error:
             raise NotFoundError(f'{error} labels is "folder" or a table.') from None
-        key_column, label_column, index = self._choose_columns(table, paths)
+        key_column, label_column, index = self.choose_columns(table, paths)
         keys = index.match_all(paths)
         if not any(keys):
             found = f"are like {some_of(index.row_of, 3)}" if index.row_of else "are blank"
@@ -72,18 +72,17 @@ class LabelTable:
         labels.missing |= {
             n: "the label table has no row for it" for n, key in enumerate(keys) if key is None
         }
-        labels.notes += index.note_on_unused(keys, len(table.columns[key_column]))
         if others := [name for name in table.columns if name not in (key_column, label_column)]:
             labels.others = _other_columns(table, others, rows, taken)
             labels.numbers["row"] = place
-        labels.notes += table.notes
+        labels.notes += table.notes + index.note_on_unused(keys, len(table.columns[key_column]))
         return labels
 
-    def _choose_columns(self, table: Table, paths: Sequence[str]) -> tuple[str, str, KeyIndex]:
+    def choose_columns(self, table: Table, paths: Sequence[str]) -> tuple[str, str, KeyIndex]:
         """Return the key column, the label column, and the index of the keys."""
-        label = self._label_column and table.column_for("label_column", self._label_column)
-        if self._key_column is not None:
-            key = table.column_for("key_column", self._key_column)
+        label = self.label_column and table.column_for("label_column", self.label_column)
+        if self.key_column is not None:
+            key = table.column_for("key_column", self.key_column)
             return key, label or _find_label_column(table, key), KeyIndex(table, key)
         key = key_column_for_images(table, paths, label)
         label = label or _find_label_column(table, key)

@@ -1,0 +1,1 @@
+"""Listing more images than one process should hold. `stages.py` gives the outline."""
