@@ -18,7 +18,9 @@ from harness import verdict
 import imgparquet as ip
 from imgparquet._build.plan import DEFAULT_ROW_GROUP_MB
 from imgparquet._format.manifest import DataFile, Manifest
-from imgparquet._format.snapshot import BuildRecord, Snapshot, create_snapshot
+from imgparquet._format.records import BuildRecord
+from imgparquet._format.snapshot import Snapshot
+from imgparquet._format.snapshot_writer import create_snapshot
 from imgparquet._fs.urls import open_folder
 
 EPOCHS = 20

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from imgparquet._format.numbering import leave_hint, snapshot_name
-from imgparquet._format.segments import Segment, SegmentWriter
+from imgparquet._format.segments import Spread, Segment, SegmentWriter
 from imgparquet._format.snapshot import LISTS, PLAIN_KEYS, Snapshot, read_snapshot
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.names import METADATA

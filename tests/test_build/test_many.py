@@ -24,7 +24,7 @@ def stages(monkeypatch):
         "_build.runs._BLOCK_ROWS": 2,
         "_build.runs._LEAST_ROWS": 4,
         "_format.operations._MOVES_PER_TASK": 2,
-        "_format.snapshot._OVERSIZED_BYTES": 1,
+        "_format.snapshot_writer._OVERSIZED_BYTES": 1,
         "_format.segments._TAIL_BYTES": 4,
         "_format.segments._MOST_ENTRIES": 2,
     }.items():
