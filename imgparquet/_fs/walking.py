@@ -36,8 +36,13 @@ class Walk:
 
         A strict walk also leaves a folder that is too large, where the storage can tell without listing it.
         """
-        count, at_once = 0, 1 if self.folder.local_path() else _VISITS_AT_ONCE
+        count = largest = 0
         while self.unlisted and (enough is None or count <= enough):
+            at_once = 1 if self.folder.local_path() else _VISITS_AT_ONCE
+            if enough is not None:  # all that a round of visits finds is held at once
+                at_once = min(
+                    at_once, _ENOUGH_BRANCHES + ((enough - count) // largest if largest else _ENOUGH_BRANCHES)
+                )
             some, too_large = self.unlisted[-at_once:], []
             del self.unlisted[-at_once:]
             visits = self._visit(some, enough if is_strict else None)
@@ -45,12 +50,14 @@ class Walk:
                 if visited is None:
                     too_large.append(part)
                     continue
+                before = count
                 for found in _matching(part, visited) if part.glob else visited:
                     if type(found) is Entry:
                         count += 1
                         yield found
                     else:
                         self.unlisted.append(Unlisted(found) if type(found) is Branch else found)  # type: ignore[arg-type]
+                largest = max(largest, count - before)
             self.unlisted += too_large
             if too_large:
                 return
