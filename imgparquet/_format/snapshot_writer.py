@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from imgparquet._format.numbering import leave_hint, snapshot_name
-from imgparquet._format.segments import Spread, Segment, SegmentWriter
+from imgparquet._format.segments import Segment, SegmentWriter, Spread
 from imgparquet._format.snapshot import LISTS, PLAIN_KEYS, Snapshot, read_snapshot
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.names import METADATA
@@ -17,7 +17,9 @@ _OVERSIZED_BYTES = 2**22
 _LEAST_ENTRY_BYTES = 128
 
 
-def create_snapshot(folder: Folder, snapshot: Snapshot, previous: Snapshot | None, spread: Spread | None = None) -> Snapshot | None:
+def create_snapshot(
+    folder: Folder, snapshot: Snapshot, previous: Snapshot | None, spread: Spread | None = None
+) -> Snapshot | None:
     """Commit a snapshot, and return it as it was stored. Return None if another writer took its number."""
     data = _without_manifests(snapshot)
     if data is None:

@@ -106,7 +106,7 @@ class Inventory:
     def restamp(self, numbers: np.ndarray | int) -> None:
         """Note what else may get each image rejected, so that `skip_existing` tries it again when that changes."""
         name = f"{_STAMP}image"
-        self.columns[name] = number_column(np.from_dlpack(self.columns[name]) ^ numbers)
+        self.columns[name] = number_column(np.bitwise_xor(np.from_dlpack(self.columns[name]), numbers))
 
     def identify(self, plural: str, *parts: object) -> None:
         """Add to what a resume compares. Call it only for options in use, so that other builds stay the same."""

@@ -136,9 +136,9 @@ def test_a_list_of_files_comes_back_whole_after_any_changes(tmp_path_factory, ch
             )
             for n in range(made, made + added)
         ]
-        made, writer, manifest = made + added, SegmentWriter(number), Manifest.of(files)
+        made, writer, manifest = made + added, SegmentWriter(folder, number), Manifest.of(files)
         segments, tail = writer.cut(manifest, before, segments)
-        writer.save(folder)
+        writer.save()
         before = Manifest.joined(
             [*(read_segment(folder, each) for each in segments), Manifest.from_json(tail, ["k"])]
         )
