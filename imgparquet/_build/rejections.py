@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -21,10 +21,12 @@ from imgparquet._build.runs import (
     rows_at_once,
     write_run,
 )
-from imgparquet._dask.runner import Runner, is_process_local
 from imgparquet._format.manifest import DataFile
 from imgparquet._format.workspace import Workspace, new_id
 from imgparquet._text import printable
+
+if TYPE_CHECKING:  # workers load this module, and start sooner without Dask
+    from imgparquet._dask.runner import Runner
 
 HELD_BY_A_RECEIPT, HELD_BY_THE_CLIENT = 16, 4096
 _REASONS = 64  # a reason may name its file, and so there may be no end of them
@@ -86,8 +88,10 @@ class Rejections:
             for reason, (path, count) in self._commonest(3)
         )
 
-    def as_file(self, workspace: Workspace, runner: Runner) -> bytes | DataFile:
+    def as_file(self, workspace: Workspace, runner: "Runner") -> bytes | DataFile:
         """Return the sorted list that a dataset keeps: its content, or a staged file."""
+        from imgparquet._dask.runner import is_process_local
+
         if not self.runs:
             return b"".join(map(_line, sorted(self.held)))
         runs, size = self.holding(0, workspace).runs, rows_at_once(self.count)

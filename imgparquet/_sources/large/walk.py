@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from imgparquet._build.runs import KEY, Run, rows_at_once, write_run
 from imgparquet._build.scratch import Scratch
-from imgparquet._dask.runner import progress_bar
 from imgparquet._dask.tasks import stop_requested
 from imgparquet._format.workspace import Workspace
 from imgparquet._fs.folder import Folder
@@ -62,7 +61,7 @@ def walk_the_rest(scratch: Scratch, first: Found) -> Walked:
     whole = Walked(unlisted=walk.unlisted)
     whole.keep(scratch.workspace, first.files)
     first.files.clear()
-    with progress_bar(scratch.progress, "Listing", "files", total=None) as bar:
+    with scratch.bar("Listing", "files", None) as bar:
         bar.update(whole.files)
 
         def add(_: int, part: Walked) -> None:
