@@ -21,7 +21,7 @@ _BLOCK_ROWS = 1024
 _LEAST_ROWS = 2**15
 
 
-class Blocks(NamedTuple):
+class RunBytes(NamedTuple):
     name: str
     start: int
     end: int
@@ -49,19 +49,19 @@ class Run(NamedTuple):
         return {**self._asdict(), "firsts": [key.hex() for key in self.firsts], "last": self.last.hex()}
 
     @property
-    def whole(self) -> Blocks:
-        return Blocks(self.name, 0, self.offsets[-1])
+    def whole(self) -> RunBytes:
+        return RunBytes(self.name, 0, self.offsets[-1])
 
-    def holding(self, start: int, stop: int) -> tuple[Blocks, int]:
+    def holding(self, start: int, stop: int) -> tuple[RunBytes, int]:
         """Return the blocks of these rows, and how many others come first in them."""
         first, before = divmod(start, _BLOCK_ROWS)
-        return Blocks(self.name, self.offsets[first], self.offsets[-(-stop // _BLOCK_ROWS)]), before
+        return RunBytes(self.name, self.offsets[first], self.offsets[-(-stop // _BLOCK_ROWS)]), before
 
 
 class KeyRange(NamedTuple):
     low: bytes
     high: bytes | None  # the first key past it
-    blocks: list[Blocks]
+    blocks: list[RunBytes]
 
 
 def rows_at_once(total: int) -> int:
@@ -92,7 +92,7 @@ def write_run(workspace: Workspace, table: pa.Table, *, is_sorted: bool = False)
     return Run(name, len(table), firsts, keys[-1].as_py(), offsets, checksum_of(xxh3_64(data)))
 
 
-def read_blocks(workspace: Workspace, blocks: Sequence[Blocks]) -> pa.Table:
+def read_blocks(workspace: Workspace, blocks: Sequence[RunBytes]) -> pa.Table:
     options, tables = pa.ipc.IpcReadOptions(use_threads=False), []
     for data in workspace.folder.each(lambda each: workspace.folder.read(*each), blocks):
         file = pa.BufferReader(data)
@@ -124,7 +124,7 @@ def key_ranges(runs: Sequence[Run], cuts: Sequence[bytes]) -> list[KeyRange]:
         for low, high, blocks in ranges[bisect_right(cuts, run.firsts[0]) : bisect_right(cuts, run.last) + 1]:
             first = max(0, bisect_left(run.firsts, low) - 1)
             end = len(run.firsts) if high is None else bisect_left(run.firsts, high)
-            blocks.append(Blocks(run.name, run.offsets[first], run.offsets[end]))
+            blocks.append(RunBytes(run.name, run.offsets[first], run.offsets[end]))
     return ranges
 
 
@@ -143,7 +143,7 @@ def gather(workspace: Workspace, wanted: KeyRange) -> pa.Table | None:
 class StoredRows(NamedTuple):
     """A slice that lies in runs: blocks, how many rows to pass over in them, and how many to take."""
 
-    parts: list[tuple[Blocks, int, int]]
+    parts: list[tuple[RunBytes, int, int]]
 
     def load(self, workspace: Workspace) -> pa.Table:
         tables = [read_blocks(workspace, [blocks]).slice(before, rows) for blocks, before, rows in self.parts]

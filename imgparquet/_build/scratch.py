@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # workers load this module, and start sooner without Dask
 
 
 @dataclass
-class Scratch:
+class ScratchSpace:
     workspace: (
         Workspace  # it has no plan, so a resume passes over it, and a vacuum takes it for a dead build's
     )
@@ -57,8 +57,10 @@ class Scratch:
 
 
 @contextmanager
-def scratch_in(folder: Folder, runner: "Runner", progress: bool | None, *, is_new: bool) -> Iterator[Scratch]:
-    scratch = Scratch(Workspace(folder, new_id()), runner, progress)
+def scratch_in(
+    folder: Folder, runner: "Runner", progress: bool | None, *, is_new: bool
+) -> Iterator[ScratchSpace]:
+    scratch = ScratchSpace(Workspace(folder, new_id()), runner, progress)
     try:
         yield scratch
     finally:

@@ -15,7 +15,7 @@ import numpy as np
 from imgparquet._build.chunk import Chunk, Rejection
 from imgparquet._build.known import Known, StampsIn
 from imgparquet._build.rejections import Rejections
-from imgparquet._build.scratch import Scratch
+from imgparquet._build.scratch import ScratchSpace
 from imgparquet._build.steps import Filter, FunctionStep, Map, Pipeline, Select, Step, has_map, join_pipeline
 from imgparquet._dask.tasks import Box
 from imgparquet._fs.folder import Folder, StorageOptions
@@ -48,7 +48,7 @@ class Request:
     group_by: tuple[str, ...] = ()
     # With `skip_existing`, what a listing may leave out before it is fetched. The build filters the rest.
     known: Known | None = None
-    scratch: Scratch | None = None  # without it, a listing is made in this process, however large
+    scratch: ScratchSpace | None = None  # without it, a listing is made in this process, however large
 
     def cut(self, count: int, *, seconds: float, output_bytes: float) -> list[range]:
         """Cut `count` inputs into slices, given rough totals of their CPU time and stored size."""

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from imgparquet._fs.folder import Entry, Folder
 from imgparquet._fs.urls import open_folder
-from imgparquet._fs.walking import Unlisted, Walk
+from imgparquet._fs.walking import TreeWalk, Unlisted
 from imgparquet.errors import OptionError
 
 _WILDCARD = re.compile(r"[*?[]")
@@ -22,7 +22,7 @@ def matches_of(pattern: Folder) -> tuple[Folder, list[Entry]]:
     return walk.folder, sorted(walk.files())
 
 
-def walk_of(pattern: Folder) -> Walk:
+def walk_of(pattern: Folder) -> TreeWalk:
     parts = pattern.url.split("/")
     first = next(index for index, part in enumerate(parts) if _WILDCARD.search(part))
     base = open_folder("/".join(parts[:first]) + "/", pattern.options)
@@ -32,7 +32,7 @@ def walk_of(pattern: Folder) -> Walk:
         first += 1
     if part := next((part for part in takewhile("**".__ne__, parts[first:]) if "**" in part), None):
         raise OptionError(f"In a glob, ** must stand alone, as in 'photos/**/*.jpg'; found {part!r}.")
-    return Walk(base, [Unlisted.under("", parts[first:])])
+    return TreeWalk(base, [Unlisted.under("", parts[first:])])
 
 
 def files_in(base: Folder, entry: Entry) -> Iterable[Entry]:

@@ -14,7 +14,7 @@ from typing import IO, Any, TypeVar, cast
 from imgparquet._fs.folder import Branch, Entry, Folder, as_text, draft_beside
 from imgparquet._fs.mounts import may_be_a_bucket
 from imgparquet._fs.retry import storage_error, with_retries
-from imgparquet._fs.walking import Unlisted, Walk
+from imgparquet._fs.walking import TreeWalk, Unlisted
 from imgparquet.errors import ImgParquetError, ImgParquetWarning, NotFoundError
 
 if sys.platform != "win32":
@@ -131,7 +131,7 @@ class LocalFolder(Folder):
 
     def walk(self, name: str = "") -> Iterator[Entry]:
         self._call("list", name, os.stat)
-        yield from Walk(self.child(name), [Unlisted(Branch())]).files()
+        yield from TreeWalk(self.child(name), [Unlisted(Branch())]).files()
 
     def visit(self, branch: Branch, *, most: int | None, divide: bool) -> Iterable[Entry | Branch] | None:
         """Follow links to folders, except those that lead back to a folder above them."""

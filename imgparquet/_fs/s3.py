@@ -11,7 +11,7 @@ from typing import Any
 from imgparquet._fs.folder import Branch, Entry, Folder, draft_beside
 from imgparquet._fs.retry import DeniedError
 from imgparquet._fs.s3_pages import KeyPage, KeyStretch, page_of_reply, page_of_xml
-from imgparquet._fs.walking import Unlisted, Walk
+from imgparquet._fs.walking import TreeWalk, Unlisted
 from imgparquet.errors import OptionError
 
 _CONNECTIONS = 128
@@ -73,7 +73,7 @@ class S3Folder(Folder):
 
     def walk(self, name: str = "") -> Iterator[Entry]:
         """Go page by page: `find` holds a large dict for every object, and starts over after a failure."""
-        yield from Walk(self.child(name), [Unlisted(Branch())]).files()
+        yield from TreeWalk(self.child(name), [Unlisted(Branch())]).files()
 
     def visit(self, branch: Branch, *, most: int | None, divide: bool) -> Iterable[Entry | Branch]:
         """Take one page. The branches that follow it are ranges of keys, so even one flat prefix divides."""

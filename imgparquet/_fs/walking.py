@@ -27,7 +27,7 @@ class Unlisted(NamedTuple):
 
 
 @dataclass
-class Walk:
+class TreeWalk:
     folder: Folder
     unlisted: list[Unlisted]
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from imgparquet._build.runs import bytes_column as bytes_column
 from imgparquet._fs.folder import Folder
-from imgparquet._fs.walking import Walk
+from imgparquet._fs.walking import TreeWalk
 from imgparquet._read.threads import map_ahead
 from imgparquet.errors import ImageError, ImgParquetError
 
@@ -143,7 +143,7 @@ class Found:
     ignored: int = 0  # listed, but left out of `files`
     unreadable: dict[str, str] = field(default_factory=dict)  # reasons, by the names of some `files`
     notes: list[str] = field(default_factory=list)
-    rest: Walk | None = None  # if `files` are only the first
+    rest: TreeWalk | None = None  # if `files` are only the first
 
 
 def prefetched(read: Callable[[File], Fetched], files: Sequence[File]) -> Iterator[Fetched]:

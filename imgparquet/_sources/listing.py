@@ -13,7 +13,7 @@ from imgparquet._fs.globs import files_in, has_wildcard, walk_of
 from imgparquet._fs.names import has_image_extension, is_archive, is_image
 from imgparquet._fs.retry import without_secrets
 from imgparquet._fs.urls import open_folder
-from imgparquet._fs.walking import Unlisted, Walk
+from imgparquet._fs.walking import TreeWalk, Unlisted
 from imgparquet._images.options import IMAGE_EXTENSIONS
 from imgparquet._sources.fetching import File, FileFetcher, Found
 from imgparquet._text import counted, printable
@@ -54,7 +54,7 @@ def find_files(
     elif (entry := places.stat()) is None:
         base, found = _find_matches(places, enough)
     elif entry.is_folder:
-        found = _first_files(Walk(places, [Unlisted.under("")]), enough)
+        found = _first_files(TreeWalk(places, [Unlisted.under("")]), enough)
         return found if root is None else move_root(found, places, root.folder)
     elif has_image_extension(places.url):
         base, found = _find_listed([places], levels)
@@ -166,7 +166,7 @@ def _find_listed(places: Sequence[Folder], levels: int) -> tuple[Folder, Found]:
     return base, found
 
 
-def _first_files(walk: Walk, enough: int | None) -> Found:
+def _first_files(walk: TreeWalk, enough: int | None) -> Found:
     files = files_of(walk.files(enough, is_strict=True))
     return Found(FileFetcher(walk.folder), files, rest=walk if walk.unlisted else None)
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from xxhash import xxh3_128
 
 from imgparquet._build.rejections import Rejections
-from imgparquet._build.runs import KEY, Blocks, KeyRange, Run, gather, read_blocks, write_run
+from imgparquet._build.runs import KEY, KeyRange, Run, RunBytes, gather, read_blocks, write_run
 from imgparquet._build.source import Request
 from imgparquet._digests.fingerprint import InParts, digest, part_of_digest
 from imgparquet._format.workspace import Workspace, new_id
@@ -27,13 +27,13 @@ _READ_AHEAD = 4
 
 
 class Page(NamedTuple):
-    rows: Blocks
+    rows: RunBytes
     images: int
     with_rows: int  # the images that a table has a row for
     deeper: int  # those below the folders that have a meaning
 
 
-class Gathered(NamedTuple):
+class PageReport(NamedTuple):
     page: Page | None
     witnesses: pa.Table | None
     leftovers: Leftovers
@@ -42,7 +42,7 @@ class Gathered(NamedTuple):
 class Mark(NamedTuple):
     """A page's share of something that the fingerprint holds."""
 
-    bytes: Blocks
+    bytes: RunBytes
     length: int
 
 
@@ -65,7 +65,7 @@ class PageJob:
     other_types: list[pa.DataType]  # of a label table's other columns, as the witnesses have them
 
 
-def gather_page(job: tuple[Workspace, Labeller], _index: int, part: tuple[KeyRange, KeyRange]) -> Gathered:
+def gather_page(job: tuple[Workspace, Labeller], _index: int, part: tuple[KeyRange, KeyRange]) -> PageReport:
     """Gather one range of names from all runs, and find what each image's label is made from."""
     workspace, labeller = job
     rows, leftovers = gather(workspace, part[0]), Leftovers()
@@ -73,7 +73,7 @@ def gather_page(job: tuple[Workspace, Labeller], _index: int, part: tuple[KeyRan
         paths = [] if rows is None else paths_of(rows)
         rows, leftovers = labeller.table.join(rows, paths, gather(workspace, part[1]))
     if rows is None:
-        return Gathered(None, None, leftovers)
+        return PageReport(None, None, leftovers)
     rows = labeller.with_results(rows)
     page = Page(
         write_run(workspace, rows, is_sorted=True).whole,
@@ -83,7 +83,7 @@ def gather_page(job: tuple[Workspace, Labeller], _index: int, part: tuple[KeyRan
         if labeller.labelling.by_folder
         else 0,
     )
-    return Gathered(page, labeller.witnesses_among(rows), leftovers)
+    return PageReport(page, labeller.witnesses_among(rows), leftovers)
 
 
 def label_page(job: PageJob, _index: int, part: tuple[Page, int, int]) -> Labelled:
@@ -175,7 +175,7 @@ def _write_marks(workspace: Workspace, parts: dict[str, Any]) -> dict[str, Mark]
     name, shares = workspace.name(f"{new_id()}.marks"), list(map(part_of_digest, parts.values()))
     workspace.folder.write(name, b"".join(shares))
     spans = zip(parts.items(), pairwise([0, *accumulate(map(len, shares))]), strict=True)
-    return {what: Mark(Blocks(name, *span), len(part)) for (what, part), span in spans}
+    return {what: Mark(RunBytes(name, *span), len(part)) for (what, part), span in spans}
 
 
 def _fingerprint(workspace: Workspace, job: FingerprintJob) -> dict[str, str]:

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from imgparquet._build.rejections import Rejections
 from imgparquet._build.runs import Run, cuts_for, key_ranges, stored_rows
-from imgparquet._build.scratch import Scratch
+from imgparquet._build.scratch import ScratchSpace
 from imgparquet._build.source import Listing, Request
 from imgparquet._dask.tasks import pickled
 from imgparquet._sources.fetching import Found, number_column
@@ -26,10 +26,10 @@ from imgparquet._sources.labels.classes import Pinned
 from imgparquet._sources.labels.image_labels import doubts_on_names
 from imgparquet._sources.labels.labelling import Labelling
 from imgparquet._sources.large.pages import (
-    Gathered,
     Labelled,
     Page,
     PageJob,
+    PageReport,
     fingerprint_job,
     gather_page,
     label_page,
@@ -75,7 +75,7 @@ def list_on_workers(
     return None
 
 
-def _gather(scratch: Scratch, first: Found, labeller: Labeller) -> _Pages:
+def _gather(scratch: ScratchSpace, first: Found, labeller: Labeller) -> _Pages:
     walked = walk_the_rest(scratch, first)
     label_runs: list[Run] = []
     if not walked.runs:
@@ -88,7 +88,7 @@ def _gather(scratch: Scratch, first: Found, labeller: Labeller) -> _Pages:
     pages, leftovers = {}, Leftovers()
     witnesses: list[pa.Table] = []
 
-    def add(index: int, gathered: Gathered) -> None:
+    def add(index: int, gathered: PageReport) -> None:
         leftovers.add(gathered.leftovers)
         if gathered.page:
             pages[index] = gathered.page
@@ -102,7 +102,7 @@ def _gather(scratch: Scratch, first: Found, labeller: Labeller) -> _Pages:
     )
 
 
-def _listing(origin: ImageOrigin, scratch: Scratch, found: _Pages, request: Request) -> Listing:
+def _listing(origin: ImageOrigin, scratch: ScratchSpace, found: _Pages, request: Request) -> Listing:
     workspace, labeller, pages = scratch.workspace, found.labeller, found.pages
     inventory = labeller.inventory_of(found.witnesses)
     are_measurements = (

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 from imgparquet._build.chunk import Chunk
 from imgparquet._build.runs import KEY, Run, rows_at_once, write_run
-from imgparquet._build.scratch import Scratch
+from imgparquet._build.scratch import ScratchSpace
 from imgparquet._format.workspace import Workspace
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.names import has_image_extension
@@ -98,7 +98,7 @@ class LargeTable:
     def place(self) -> Folder:
         return view_of(self.source).folder if isinstance(self.source, Dataset) else self.source
 
-    def sort(self, scratch: Scratch, images: int) -> tuple["LargeTable", list[Run]]:
+    def sort(self, scratch: ScratchSpace, images: int) -> tuple["LargeTable", list[Run]]:
         """Return the table with what its pieces have shown, and its rows as runs sorted by key."""
         step = rows_at_once(images)
         if isinstance(self.source, Dataset):

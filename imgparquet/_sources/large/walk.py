@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from imgparquet._build.runs import KEY, Run, rows_at_once, write_run
-from imgparquet._build.scratch import Scratch
+from imgparquet._build.scratch import ScratchSpace
 from imgparquet._dask.tasks import stop_requested
 from imgparquet._format.workspace import Workspace
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.names import is_image
-from imgparquet._fs.walking import Unlisted, Walk
+from imgparquet._fs.walking import TreeWalk, Unlisted
 from imgparquet._sources.fetching import (
     File,
     FileFetcher,
@@ -54,7 +54,7 @@ class _WalkJob(NamedTuple):
     listed: int  # in earlier rounds
 
 
-def walk_the_rest(scratch: Scratch, first: Found) -> Walked:
+def walk_the_rest(scratch: ScratchSpace, first: Found) -> Walked:
     """Go on from the client's first look. In each round, a task lists its share or hands back what is left."""
     walk = first.rest
     assert walk is not None
@@ -82,7 +82,7 @@ def walk_the_rest(scratch: Scratch, first: Found) -> Walked:
 
 
 def list_files(job: _WalkJob, _index: int, unlisted: list[Unlisted]) -> Walked:
-    walk, walked = Walk(job.base, list(unlisted)), Walked()
+    walk, walked = TreeWalk(job.base, list(unlisted)), Walked()
     entries = walk.files(2 * rows_at_once(job.listed))
     while files := files_of(islice(entries, rows_at_once(job.listed + walked.files))):
         if stop_requested():
