@@ -68,7 +68,8 @@ def tutorial_script():
 @pytest.mark.slow
 def test_the_tutorial_trains_a_model_and_prints_what_it_shows(vision_python, tmp_path):
     (tmp_path / "page.py").write_text(tutorial_script())
-    with_hub = os.environ | {"HF_HUB_OFFLINE": "0"}
+    # Beside other tests, a second thread of torch mostly waits for a core.
+    with_hub = os.environ | {"HF_HUB_OFFLINE": "0", "OMP_NUM_THREADS": "1"}
     command = [vision_python, "page.py"]
     result = subprocess.run(command, cwd=tmp_path, env=with_hub, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
