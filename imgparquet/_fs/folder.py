@@ -56,6 +56,7 @@ class Folder:
     """
 
     may_hide_names = False  # whether a folder that cannot be listed looks empty
+    ignores_ranges = False  # known only once a range has been asked for
 
     def __init__(self, url: str, options: StorageOptions = None) -> None:
         self.url = url

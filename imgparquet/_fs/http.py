@@ -47,6 +47,7 @@ class HttpFolder(Folder):
             reply.raise_for_status()
             if reply.status == 206:
                 return await reply.read()
+            self.ignores_ranges = True
             if start > _SKIPPED_AT_ONCE:
                 self._warn_of_no_ranges()
             data, position = bytearray(), 0

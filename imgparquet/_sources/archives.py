@@ -44,7 +44,8 @@ def list_archive(archive: Folder, size: int) -> Found:
             f"{archive.url_of()!r} is a web page, not an archive. Check the download. "
             "For a folder on a web server, give a list of its images' URLs."
         )
-    if len(start) > _SIGNATURE_BYTES:
+    # Each of its images would cost a download from the start.
+    if len(start) > _SIGNATURE_BYTES or archive.ignores_ranges:
         raise SourceError(
             f"The server of {archive.url_of()!r} cannot send part of a file. Download it first."
         )
