@@ -251,11 +251,11 @@ def test_a_pretrained_resnet_learns_to_tell_animals_from_things(vision_python, s
         folder = tmp_path / "photos" / ("animal" if photo.name < "n02666" else "thing")
         folder.mkdir(parents=True, exist_ok=True)
         shutil.copy(photo, folder)
-    command = [vision_python, EXAMPLES / "fine_tune.py", "photos", "--epochs=1", "--batch-size=16"]
+    command = [vision_python, EXAMPLES / "fine_tune.py", "photos", "--epochs=3", "--batch-size=16"]
     with_hub = os.environ | {"HF_HUB_OFFLINE": "0"}
     result = subprocess.run(command, cwd=tmp_path, env=with_hub, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    before, after = map(float, re.findall(r"validation accuracy ([\d.]+)%", result.stdout))
+    before, *_, after = map(float, re.findall(r"validation accuracy ([\d.]+)%", result.stdout))
     assert before < 80 < after
     assert (tmp_path / "fine-tuned/model.pt").exists()
 
