@@ -1,6 +1,6 @@
 """Salted hashes of deleted rows' keys, by which `skip_existing` knows a row that the dataset no longer holds."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from hashlib import blake2b
 from typing import Any
 
@@ -17,19 +17,22 @@ _HASH = np.dtype("S16")
 
 def hash_keys(base: Snapshot, column: str, values: Iterable[Any]) -> bytes:
     """Return the hashes end to end, for an edit of `base`. Values are text, bytes or integers; None is left out."""
-    return _hashes(base.salt, column, (value for value in values if value is not None))
+    begun = blake2b(f"{base.salt}\0{column}\0".encode(errors="surrogatepass"), digest_size=_HASH.itemsize)
+
+    def hashed(value: Any) -> bytes:
+        digest = begun.copy()
+        digest.update(
+            b"\0" + (value if isinstance(value, bytes) else str(value).encode(errors="surrogatepass"))
+        )
+        return digest.digest()
+
+    return b"".join(hashed(value) for value in values if value is not None)
 
 
 def deleted_hashes(folder: Folder, snapshot: Snapshot) -> bytes:
     """Return the hashes of all the keys that it remembers, end to end."""
     files = [file for file in snapshot.deleted_keys if not file.forgotten]
     return b"".join(folder.each(lambda file: read_keys(folder, file), files))
-
-
-def were_deleted(folder: Folder, snapshot: Snapshot, column: str, values: Sequence[Any]) -> np.ndarray:
-    """Return for each value whether a row that had it in this column was deleted."""
-    wanted = np.frombuffer(_hashes(snapshot.salt, column, values), _HASH)
-    return np.isin(wanted, np.frombuffer(deleted_hashes(folder, snapshot), _HASH))
 
 
 def keys_to_store(hashes: bytes) -> bytes:
@@ -47,17 +50,3 @@ def read_keys(folder: Folder, file: KeyFile) -> bytes:
         f"{folder.url_of(file.path)!r}, which says what rows were deleted, is missing or damaged. "
         "Restore it from a copy."
     )
-
-
-def _hashes(salt: str, column: str, values: Iterable[Any]) -> bytes:
-    begun = blake2b(f"{salt}\0{column}\0".encode(errors="surrogatepass"), digest_size=_HASH.itemsize)
-
-    def hashed(value: Any) -> bytes:
-        digest = begun.copy()
-        if value is not None:
-            digest.update(
-                b"\0" + (value if isinstance(value, bytes) else str(value).encode(errors="surrogatepass"))
-            )
-        return digest.digest()
-
-    return b"".join(map(hashed, values))

@@ -86,14 +86,6 @@ class Snapshot:
     def rows(self) -> int:
         return int(self.files.file_rows.sum())
 
-    @property
-    def stored_schema(self) -> Unischema:
-        """The schema of the data files, with the partition columns."""
-        assert self.schema is not None
-        return Unischema(
-            self.schema.name, [f for f in self.schema.fields.values() if f.name not in self.added]
-        )
-
     @cached_property
     def rows_digest(self) -> str:
         """What tells its rows' ids and row groups from any others, whatever their values."""
