@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from numbers import Integral, Real
@@ -18,6 +19,11 @@ def is_whole(value: Any) -> bool:
 
 def is_real(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """Imports nothing: no value can be an instance of a class that was never imported."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def whole_number(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_128_digest
 
+from imgparquet._check import is_instance
 from imgparquet._digests.fingerprint import digest
 
 _PLAIN_TYPES = frozenset({type(None), type(...), bool, int, float, complex, str, bytes})
@@ -172,7 +173,7 @@ class _Walk:
                 yield name, member
 
     def _parts_of_object(self, value: Any) -> Iterable[Any]:
-        if isinstance(value, _LOCK_TYPES) or _is_instance(value, "tqdm.std", "tqdm"):
+        if isinstance(value, _LOCK_TYPES) or is_instance(value, "tqdm.std", "tqdm"):
             return ()  # these differ from run to run, and decide no row
         if isinstance(value, types.MethodType):
             return value.__func__, value.__self__
@@ -184,10 +185,10 @@ class _Walk:
             return (digest(np.asarray(memoryview(value))),)
         if isinstance(value, np.ndarray):
             return value.shape, value.tolist()
-        if _is_instance(value, "torch", "Tensor"):
+        if is_instance(value, "torch", "Tensor"):
             flat = value.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8)
             return str(value.dtype), tuple(value.shape), digest(flat.numpy())
-        if _is_instance(value, "imgparquet._read.dataset", "Dataset"):
+        if is_instance(value, "imgparquet._read.dataset", "Dataset"):
             return _identity_of_dataset(value)
         if _may_be_unseeded(value):
             self.unseen.add("random number generator")
@@ -237,10 +238,6 @@ def _is_installed(module: str) -> bool:
     return module != "__main__" and not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
 
 
-def _is_instance(value: Any, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
 def _place_in_file(array: np.ndarray) -> tuple[Any, ...] | None:
     """A large memory map counts by where it lies, since a build may use only a little of it."""
     whole: Any = array
@@ -267,7 +264,7 @@ def _identity_of_dataset(ds: Any) -> tuple[Any, ...]:
 
 def _may_be_unseeded(value: Any) -> bool:
     """Such a generator differs in every run, and no run would ever resume another."""
-    if _is_instance(value, "numpy.random", "Generator"):
+    if is_instance(value, "numpy.random", "Generator"):
         entropy = getattr(value.bit_generator.seed_seq, "entropy", None)
         return entropy is None or (isinstance(entropy, int) and entropy >= _MAX_CHOSEN_SEED)
-    return isinstance(value, random.Random) or _is_instance(value, "numpy.random", "RandomState")
+    return isinstance(value, random.Random) or is_instance(value, "numpy.random", "RandomState")

@@ -1,7 +1,6 @@
 """Rows that a user made: a Dask bag, a list, or any iterable of dicts."""
 
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from imgparquet._build.source import (
     computing,
     numbered_partitions,
 )
+from imgparquet._check import is_instance
 from imgparquet._digests.captured import details_of_lists
 from imgparquet._digests.fingerprint import digest
 from imgparquet._format.workspace import new_id
@@ -34,11 +34,11 @@ def as_source(rows: Any) -> Source:
     """Return anything that `write_dataset` takes as a Source."""
     if isinstance(rows, Source):
         return rows
-    if _is_instance(rows, "dask.bag", "Bag"):
+    if is_instance(rows, "dask.bag", "Bag"):
         return Source(_Bag(rows))
     if isinstance(rows, Dataset):
         return from_dataset(rows)
-    if _is_instance(rows, "pandas", "DataFrame") or _is_instance(rows, "dask.dataframe", "DataFrame"):
+    if is_instance(rows, "pandas", "DataFrame") or is_instance(rows, "dask.dataframe", "DataFrame"):
         return Source(frame_origin(rows))
     if isinstance(rows, str | os.PathLike):
         raise SourceError(
@@ -93,11 +93,6 @@ class _Dicts(Origin):
         ]
         sizes = [len(cut) for cut in cuts]
         return Listing(slices, _read_list, {"inputs": inputs}, sizes, details_of_lists(lists), in_memory=True)
-
-
-def _is_instance(value: Any, module: str, name: str) -> bool:
-    # Nothing can be an instance of a class that was never imported.
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _read_partition(part: tuple[int, Iterable[Any]]) -> Iterator[Chunk]:
