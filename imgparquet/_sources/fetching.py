@@ -12,6 +12,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from xxhash import xxh3_64_intdigest
 
 from imgparquet._build.runs import bytes_column as bytes_column
 from imgparquet._fs.folder import Folder
@@ -170,3 +171,8 @@ def _open_ahead(path: str, size: int) -> int | None:
     except OSError:
         pass  # the careful read explains it
     return descriptor
+
+
+def order_hashes(names: Sequence[str], seed: int) -> np.ndarray:
+    salt = b"%d/" % seed
+    return np.array([xxh3_64_intdigest(salt + to_bytes(name)) for name in names], np.uint64)

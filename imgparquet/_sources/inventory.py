@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from xxhash import xxh3_64_intdigest, xxh3_128
+from xxhash import xxh3_128
 
 from imgparquet._build.chunk import CHUNK_ROWS, Rejection
 from imgparquet._build.known import Known, StampsOf
+from imgparquet._build.runs import bytes_column
 from imgparquet._build.source import Listing, Origin, Request
 from imgparquet._digests.fingerprint import digest
 from imgparquet._schema.unischema import Hint, UnischemaField
@@ -23,11 +24,11 @@ from imgparquet._sources.fetching import (
     File,
     FileFetcher,
     Found,
-    bytes_column,
     file_columns,
     names_in,
     number_column,
     numbers_in,
+    order_hashes,
     path_of,
     to_bytes,
 )
@@ -251,11 +252,6 @@ def _row_order(names: Sequence[str], seed: int | None, groups: Sequence[Sequence
     """Return positions: shuffled unless `seed` is None, then with equal `groups` values adjacent."""
     order = np.arange(len(names)) if seed is None else np.argsort(order_hashes(names, seed), kind="stable")
     return order[np.argsort(group_numbers(groups)[order], kind="stable")] if groups else order
-
-
-def order_hashes(names: Sequence[str], seed: int) -> np.ndarray:
-    salt = b"%d/" % seed
-    return np.array([xxh3_64_intdigest(salt + to_bytes(name)) for name in names], np.uint64)
 
 
 def group_numbers(groups: Sequence[Sequence[object]]) -> np.ndarray:

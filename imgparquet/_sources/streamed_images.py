@@ -6,11 +6,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-from xxhash import xxh3_64_intdigest
 
 from imgparquet._build.chunk import CHUNK_BYTES, Chunk
 from imgparquet._digests.fingerprint import digest
-from imgparquet._sources.fetching import Fetched, File, FileFetcher, file_columns, number_column, to_bytes
+from imgparquet._sources.fetching import (
+    Fetched,
+    File,
+    FileFetcher,
+    file_columns,
+    number_column,
+    order_hashes,
+)
 from imgparquet._sources.image_chunks import KEPT, ImageChunks, ImageSettings
 
 T = TypeVar("T")
@@ -43,10 +49,11 @@ def decode_stream(
 
 def shuffled(items: Iterable[T], name_of: Callable[[T], str], seed: int | None) -> list[T]:
     """Order by a hash of the seed and each name, as an inventory does. With no seed, keep the order."""
+    listed = list(items)
     if seed is None:
-        return list(items)
-    salt = b"%d/" % seed
-    return sorted(items, key=lambda item: xxh3_64_intdigest(salt + to_bytes(name_of(item))))
+        return listed
+    order = np.argsort(order_hashes([name_of(item) for item in listed], seed), kind="stable")
+    return [listed[position] for position in order.tolist()]
 
 
 def own_columns(settings: ImageSettings) -> list[str]:
