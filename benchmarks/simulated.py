@@ -17,7 +17,7 @@ import imgparquet as ip
 from imgparquet._build.chunk import Chunk, RowNames
 from imgparquet._build.source import Listing, Origin, Request, parts_of
 from imgparquet._fs.folder import Branch, Entry, Folder
-from imgparquet._sources.fetching import numbers_in
+from imgparquet._schema.buffers import numbers_in
 
 IMAGES = 20_000_000
 CLASSES = 1000

@@ -13,7 +13,6 @@ from imgparquet._build.runs import (
     KEY,
     KeyRange,
     Run,
-    bytes_column,
     cuts_for,
     gather,
     key_ranges,
@@ -23,6 +22,7 @@ from imgparquet._build.runs import (
 )
 from imgparquet._format.manifest import DataFile
 from imgparquet._format.workspace import Workspace, new_id
+from imgparquet._schema.buffers import bytes_column
 from imgparquet._text import printable
 
 if TYPE_CHECKING:  # workers load this module, and start sooner without Dask

@@ -9,7 +9,6 @@ from itertools import accumulate
 from math import isqrt
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64
 
@@ -67,13 +66,6 @@ class KeyRange(NamedTuple):
 def rows_at_once(total: int) -> int:
     """Return how many rows a task takes. With fewer, it would read more of others' rows than of its own."""
     return max(_LEAST_ROWS, isqrt(_BLOCK_ROWS * total))
-
-
-def bytes_column(cells: Sequence[bytes]) -> pa.Array:
-    """`pa.array` would import pandas."""
-    offsets = np.cumsum([0, *map(len, cells)], dtype=np.int64)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(cells))]
-    return pa.Array.from_buffers(pa.large_binary(), len(cells), buffers)
 
 
 def write_run(workspace: Workspace, table: pa.Table, *, is_sorted: bool = False) -> Run:

@@ -13,6 +13,7 @@ from imgparquet._format.manifest import DataFile
 from imgparquet._fs.ranges import open_parquet
 from imgparquet._read.io.row_groups import RowGroups
 from imgparquet._read.threads import map_ahead
+from imgparquet._schema.buffers import number_column
 from imgparquet._schema.encoding import arrow_field, encode_column
 from imgparquet._schema.unischema import UnischemaField, is_scalar
 from imgparquet.errors import SchemaError
@@ -93,8 +94,7 @@ def picked(cells: pa.ChunkedArray, rows: np.ndarray) -> pa.ChunkedArray:
     """Return these rows. Where they are a few runs of neighbours, no cell is copied."""
     starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
     if len(starts) > _MAX_SLICES:
-        indices = pa.py_buffer(rows.astype(np.int64))
-        return cells.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, indices]))
+        return cells.take(number_column(rows))
     runs = zip(rows[starts].tolist(), np.diff(starts, append=len(rows)).tolist(), strict=True)
     return pa.chunked_array([part for run in runs for part in cells.slice(*run).chunks], cells.type)
 

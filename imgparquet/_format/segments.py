@@ -18,6 +18,7 @@ from xxhash import xxh3_64_hexdigest
 from imgparquet._format.manifest import Manifest
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.names import METADATA
+from imgparquet._schema.buffers import bytes_column, number_column
 
 MANIFESTS = f"{METADATA}/manifests"
 # Only the snapshot of that number can be the first to use it, which tells a vacuum when nobody else will.
@@ -33,13 +34,13 @@ _REMEMBERED_BYTES = 2**17
 _INTEGERS = pa.large_list(pa.int64())
 _MANIFEST_SCHEMA = pa.schema(
     [
-        ("path", pa.string()),
+        ("path", pa.large_string()),
         ("size", pa.int64()),
-        ("checksum", pa.string()),
+        ("checksum", pa.large_string()),
         ("row_groups", _INTEGERS),
         ("id_runs", _INTEGERS),
-        ("partition", pa.string()),
-        ("sides", pa.string()),
+        ("partition", pa.large_string()),
+        ("sides", pa.large_string()),
     ]
 )
 
@@ -173,15 +174,10 @@ def _manifest_bytes(files: Manifest) -> bytes:
     import pyarrow.parquet as pq
 
     def integers(values: np.ndarray) -> pa.Array:
-        buffer = pa.py_buffer(np.ascontiguousarray(values, np.int64))
-        return pa.Array.from_buffers(pa.int64(), values.size, [None, buffer])
+        return number_column(values.astype(np.int64, copy=False))
 
     def texts(values: Sequence[str | None]) -> pa.Array:
-        encoded = [(value or "").encode() for value in values]
-        offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
-        return pa.StringArray.from_buffers(
-            len(encoded), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))
-        )
+        return bytes_column([(value or "").encode() for value in values]).view(pa.large_string())
 
     partitions = ({key: values[n] for key, values in files.partitions.items()} for n in range(len(files)))
     columns = [

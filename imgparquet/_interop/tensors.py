@@ -17,6 +17,7 @@ from imgparquet._interop.array_codecs import (
     numbers_of,
 )
 from imgparquet._interop.inert_pickle import RefusedNameError, load_inert
+from imgparquet._schema.buffers import number_column
 from imgparquet._schema.decoding import Column, ForeignCodec
 from imgparquet._schema.unischema import UnischemaField
 from imgparquet._schema.values import shape_fits
@@ -152,5 +153,4 @@ def _joined(cells: pa.Array, data: pa.Array, shapes: pa.Array) -> pa.Array:
 
 
 def _integers(numbers: np.ndarray) -> pa.Array:
-    flat = np.ascontiguousarray(numbers, np.int64).reshape(-1)
-    return pa.Array.from_buffers(pa.int64(), len(flat), [None, pa.py_buffer(flat)])
+    return number_column(np.asarray(numbers, np.int64))

@@ -1,23 +1,19 @@
-"""The fetch stage: listed files, the Arrow columns in which they reach a task, and how it gets their bytes.
-
-Arrays are made from buffers and read from them, because `pa.array` and `to_numpy` import pandas.
-"""
+"""The fetch stage: listed files, the Arrow columns in which they reach a task, and how it gets their bytes."""
 
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
-from imgparquet._build.runs import bytes_column as bytes_column
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.walking import TreeWalk
 from imgparquet._read.threads import map_ahead
+from imgparquet._schema.buffers import bytes_column, cells_in, number_column, numbers_in
 from imgparquet.errors import ImageError, ImgParquetError
 
 # A file that is known to be unusable arrives as the error that says why.
@@ -60,23 +56,6 @@ def files_in(table: pa.Table, role: str) -> list[File]:
 
 def names_in(table: pa.Table, role: str) -> list[str]:
     return [name.decode("utf-8", "surrogatepass") for name in cells_in(table[f"{role} name"])]
-
-
-def cells_in(cells: pa.ChunkedArray) -> Iterator[bytes]:
-    column = cells.combine_chunks()
-    _, offsets, buffer = column.buffers()
-    ends = np.frombuffer(offsets, np.int64, len(column) + 1, 8 * column.offset)
-    data = buffer[ends[0] : ends[-1]].to_pybytes()
-    return (data[start:end] for start, end in pairwise((ends - ends[0]).tolist()))
-
-
-def number_column(values: np.ndarray) -> pa.Array:
-    data = pa.py_buffer(np.ascontiguousarray(values))
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, data])
-
-
-def numbers_in(table: pa.Table, name: str) -> np.ndarray:
-    return np.from_dlpack(table[name].combine_chunks())
 
 
 def to_bytes(name: str) -> bytes:

@@ -13,10 +13,11 @@ from imgparquet._build.chunk import CHUNK_BYTES, Chunk, Doubt, Rejection, Values
 from imgparquet._check import flag, one_of, whole_number
 from imgparquet._images.geometry import affine
 from imgparquet._images.options import DecodeOptions, decode_options
+from imgparquet._schema.buffers import numbers_in
 from imgparquet._schema.codecs import Codec, CompressedImageCodec, NdarrayCodec, image_file_codec
 from imgparquet._schema.original import remember_file
 from imgparquet._sources.attachments import Attachment, Subject
-from imgparquet._sources.fetching import Fetched, FileFetcher, files_in, numbers_in, path_of
+from imgparquet._sources.fetching import Fetched, FileFetcher, files_in, path_of
 from imgparquet.errors import ImageError, MissingExtraError, OptionError
 
 if TYPE_CHECKING:

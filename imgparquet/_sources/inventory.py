@@ -15,9 +15,9 @@ from xxhash import xxh3_128
 
 from imgparquet._build.chunk import CHUNK_ROWS, Rejection
 from imgparquet._build.known import Known, StampsOf
-from imgparquet._build.runs import bytes_column
 from imgparquet._build.source import Listing, Origin, Request
 from imgparquet._digests.fingerprint import digest
+from imgparquet._schema.buffers import bytes_column, number_column, numbers_in
 from imgparquet._schema.unischema import Hint, UnischemaField
 from imgparquet._sources.attachments import Attachment
 from imgparquet._sources.fetching import (
@@ -26,8 +26,6 @@ from imgparquet._sources.fetching import (
     Found,
     file_columns,
     names_in,
-    number_column,
-    numbers_in,
     order_hashes,
     path_of,
     to_bytes,

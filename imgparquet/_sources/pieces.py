@@ -18,7 +18,7 @@ from imgparquet._fs.compression import DAMAGE, decompressed
 from imgparquet._fs.folder import Entry, Folder
 from imgparquet._fs.ranges import RangeFile
 from imgparquet._fs.retry import temporary_file_error
-from imgparquet._sources.fetching import bytes_column, number_column, numbers_in
+from imgparquet._schema.buffers import bytes_column, number_column, numbers_in
 from imgparquet.errors import ImgParquetError, NotFoundError, SourceError
 
 _BLOCK_BYTES = 2**20

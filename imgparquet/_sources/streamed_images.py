@@ -9,14 +9,8 @@ import pyarrow as pa
 
 from imgparquet._build.chunk import CHUNK_BYTES, Chunk
 from imgparquet._digests.fingerprint import digest
-from imgparquet._sources.fetching import (
-    Fetched,
-    File,
-    FileFetcher,
-    file_columns,
-    number_column,
-    order_hashes,
-)
+from imgparquet._schema.buffers import number_column
+from imgparquet._sources.fetching import Fetched, File, FileFetcher, file_columns, order_hashes
 from imgparquet._sources.image_chunks import KEPT, ImageChunks, ImageSettings
 
 T = TypeVar("T")

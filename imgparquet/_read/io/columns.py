@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from imgparquet._read.io.cells import NULL, Allocate, Cells, records
 from imgparquet._read.order.tape import bounds_of
+from imgparquet._schema.buffers import number_column
 from imgparquet._schema.decoding import (
     Column,
     binary_parts,
@@ -158,8 +159,7 @@ class Nested:
 
     def _pick(self, indices: np.ndarray) -> list[pa.Array]:
         if len(self._chunks) == 1:
-            buffer = pa.py_buffer(indices.astype(np.int64))
-            return [self._chunks[0].take(pa.Array.from_buffers(pa.int64(), len(indices), [None, buffer]))]
+            return [self._chunks[0].take(number_column(indices))]
         chunks = np.searchsorted(self._bounds, indices, side="right") - 1
         places = zip(chunks.tolist(), (indices - self._bounds[chunks]).tolist(), strict=True)
         return [self._chunks[chunk].slice(row, 1) for chunk, row in places]

@@ -13,9 +13,10 @@ from xxhash import xxh3_128
 
 from imgparquet._build.chunk import TOTAL
 from imgparquet._images.geometry import FLIPS_COLUMNS, FLIPS_ROWS, affine, place, turn_upright
+from imgparquet._schema.buffers import number_column, numbers_in
 from imgparquet._schema.codecs import CompressedNdarrayCodec
 from imgparquet._sources.attachments import Attachment, Subject
-from imgparquet._sources.fetching import FileFetcher, number_column, numbers_in
+from imgparquet._sources.fetching import FileFetcher
 from imgparquet._sources.image_chunks import ImageSettings, image_settings
 from imgparquet._sources.inventory import Inventory, list_hint
 from imgparquet._sources.labels.classes import is_listable

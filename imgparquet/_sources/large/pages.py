@@ -15,7 +15,8 @@ from imgparquet._build.source import Request
 from imgparquet._digests.fingerprint import InParts, digest, part_of_digest
 from imgparquet._format.workspace import Workspace, new_id
 from imgparquet._read.threads import map_ahead
-from imgparquet._sources.fetching import number_column, numbers_in, order_hashes
+from imgparquet._schema.buffers import number_column, numbers_in
+from imgparquet._sources.fetching import order_hashes
 from imgparquet._sources.image_chunks import KEPT, ImageSettings
 from imgparquet._sources.inventory import Inventory, group_numbers, identity_of, identity_text
 from imgparquet._sources.large.table import Leftovers

@@ -20,7 +20,8 @@ from imgparquet._build.runs import Run, cuts_for, key_ranges, stored_rows
 from imgparquet._build.scratch import ScratchSpace
 from imgparquet._build.source import Listing, Request
 from imgparquet._dask.tasks import pickled
-from imgparquet._sources.fetching import Found, number_column
+from imgparquet._schema.buffers import number_column
+from imgparquet._sources.fetching import Found
 from imgparquet._sources.inventory import ImageOrigin, Inventory
 from imgparquet._sources.labels.classes import Pinned
 from imgparquet._sources.labels.image_labels import doubts_on_names

@@ -16,14 +16,15 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 from imgparquet._build.chunk import Chunk
-from imgparquet._build.runs import KEY, Run, bytes_column, rows_at_once, write_run
+from imgparquet._build.runs import KEY, Run, rows_at_once, write_run
 from imgparquet._build.scratch import ScratchSpace
 from imgparquet._format.workspace import Workspace
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.names import has_image_extension
 from imgparquet._fs.ranges import open_parquet
 from imgparquet._read.dataset import Dataset, view_of
-from imgparquet._sources.fetching import number_column, numbers_in, to_bytes
+from imgparquet._schema.buffers import bytes_column, number_column, numbers_in
+from imgparquet._sources.fetching import to_bytes
 from imgparquet._sources.image_chunks import ImageChunks
 from imgparquet._sources.labels.label_table import LabelTable
 from imgparquet._tables.cell_values import typed_cells

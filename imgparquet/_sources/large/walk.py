@@ -14,16 +14,8 @@ from imgparquet._format.workspace import Workspace
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.names import is_image
 from imgparquet._fs.walking import TreeWalk, Unlisted
-from imgparquet._sources.fetching import (
-    File,
-    FileFetcher,
-    Found,
-    cells_in,
-    file_columns,
-    number_column,
-    numbers_in,
-    path_of,
-)
+from imgparquet._schema.buffers import cells_in, number_column, numbers_in
+from imgparquet._sources.fetching import File, FileFetcher, Found, file_columns, path_of
 from imgparquet._sources.listing import files_of, move_root
 
 

@@ -18,14 +18,8 @@ import pyarrow as pa
 
 from imgparquet._build.runs import KEY
 from imgparquet._check import is_real, is_whole
-from imgparquet._sources.fetching import (
-    File,
-    FileFetcher,
-    Found,
-    bytes_column,
-    cells_in,
-    number_column,
-)
+from imgparquet._schema.buffers import bytes_column, cells_in, number_column
+from imgparquet._sources.fetching import File, FileFetcher, Found
 from imgparquet._sources.inventory import Inventory
 from imgparquet._sources.labels.classes import Pinned
 from imgparquet._sources.labels.image_labels import labels_from_function, names_in_label
