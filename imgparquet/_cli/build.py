@@ -190,7 +190,7 @@ def build(
         raise click.UsageError("Choose one of --append and --overwrite.")
     skips = skip_existing if skip_by is None else skip_by
     if skips and overwrite:
-        raise click.UsageError("--skip-existing appends, so it cannot go with --overwrite.")
+        raise click.UsageError("--skip-existing and --skip-by append, so they cannot go with --overwrite.")
     given = {n: v for n, v in flags.items() if context.get_parameter_source(n) is ParameterSource.COMMANDLINE}
     if "partition_by" in given:
         given["partition_by"] = [name.strip() for names in given["partition_by"] for name in names.split(",")]
@@ -204,7 +204,8 @@ def build(
     folder = open_folder(dest, storage_options)
     if source_storage_options is None and open_folder(src).protocol == folder.protocol:
         source_storage_options = storage_options
-    source = source_for(src, given, source_storage_options)
+    continues = mode == "append" or (checked.resume and mode == "create")
+    source = source_for(src, given, source_storage_options, folder if continues else None)
     with Runner(scheduler, workers) as runner:
         outcome = run_build(source, folder, checked, runner, progress)
     print_summary(outcome, folder, time.monotonic() - started, as_json=as_json)
@@ -237,16 +238,12 @@ def print_summary(outcome: "Outcome", folder: "Folder", seconds: float, *, as_js
     label = classes_field(snapshot.schema.fields.values())
     classes = label.classes if label else None
     facts = [("classes", f"{len(classes):,}: {some_of(classes)}")] if classes else []
-    facts += [
-        ("rejected", counted(record.rejected, "file")),
-        (
-            "ignored",
-            counted(record.ignored, "file")
-            + " (hidden, not images, or not asked for)" * bool(record.ignored),
-        ),
-        *[("skipped", counted(record.filtered, "input"))] * bool(record.filtered),
-        ("size", f"{size_text(sum(sizes))} in {counted(len(sizes), 'file')}"),
-    ]
+    why_ignored = " (hidden, not images, or not asked for)" if record.ignored else ""
+    facts.append(("rejected", counted(record.rejected, "file")))
+    facts.append(("ignored", counted(record.ignored, "file") + why_ignored))
+    if record.filtered:
+        facts.append(("skipped", counted(record.filtered, "input")))
+    facts.append(("size", f"{size_text(sum(sizes))} in {counted(len(sizes), 'file')}"))
     if not outcome.was_committed:
         facts.append(("speed", f"{record.rows / seconds:,.0f} rows/s ({seconds:.1f} s)"))
     if snapshot.rows != record.rows:

@@ -3,12 +3,14 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
 from imgparquet._cli.console import say
 from imgparquet._text import some_of
+from imgparquet.errors import ImgParquetError, UserFunctionError
 
 if TYPE_CHECKING:
     from imgparquet._build.source import Source
@@ -24,6 +26,9 @@ _FOLDER_FLAGS = frozenset(
     | {"masks", "mask_fill", "mask_suffix", "mask_colors"}
 )
 _URL_FLAGS = frozenset({"url_column", "timeout", "connections", "allow_private"})
+_DETECTION_FLAGS = frozenset({"split", "images", "masks"})
+# Annotations and a shard's other members give these columns.
+_ANNOTATED = frozenset({"boxes", "label", "caption", "json"})
 _TEXT_TABLE = re.compile(r"\.(csv|tsv|txt|jsonl|ndjson|xlsx)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
 
 
@@ -33,9 +38,12 @@ class SourceKind(NamedTuple):
     make: Callable[[str, Flags, "StorageOptions"], "Source"]
 
 
-def source_for(src: str, flags: Flags, storage_options: "StorageOptions") -> "Source":
+def source_for(
+    src: str, flags: Flags, storage_options: "StorageOptions", continued: "Folder | None"
+) -> "Source":
+    """`continued` is DEST, if the build appends to it or resumes there."""
     flags = dict(flags)
-    kind = KINDS[flags.pop("format", None) or _recognise(src, flags, storage_options)]
+    kind = KINDS[flags.pop("format", None) or _recognise(src, flags, storage_options, continued)]
     if misplaced := [f"--{name.replace('_', '-')}" for name in flags if name not in kind.flags]:
         raise click.UsageError(
             f"{src!r} is {kind.what}, which takes no {' or '.join(misplaced)}. If it is not, say so with --format."
@@ -43,28 +51,62 @@ def source_for(src: str, flags: Flags, storage_options: "StorageOptions") -> "So
     return kind.make(src, flags, storage_options)
 
 
-def _recognise(src: str, flags: Flags, storage_options: "StorageOptions") -> str:
+def _recognise(src: str, flags: Flags, storage_options: "StorageOptions", continued: "Folder | None") -> str:
     from imgparquet._fs.urls import open_folder
-    from imgparquet._sources.file_kind import file_kind
-    from imgparquet._sources.shards.recognition import are_shards
+    from imgparquet._sources.detection.recognition import annotation_kind
+    from imgparquet._sources.recognition import are_shards, file_kind, is_dataset
 
-    place = open_folder(src, storage_options)
     if flags.keys() & _URL_FLAGS:
         return "urls"
-    # classes.txt is no table of URLs, and a tar of images with YOLO's label files is no shard.
-    is_file = (entry := place.stat()) is not None and not entry.is_folder
-    if is_file and (kind := _detection_kind(place, flags)):
+    place = open_folder(src, storage_options)
+    entry = place.stat()
+    is_file = entry is not None and not entry.is_folder
+    if is_file and (kind := annotation_kind(place)):
         return kind
-    if flags.keys().isdisjoint(_FOLDER_FLAGS - {"classes"}) and are_shards(src, storage_options):
-        return "webdataset"
-    if _is_dataset(place):
+    # Whoever says where the labels or masks are wants just the images.
+    wants_images = bool(flags.keys() & (_FOLDER_FLAGS - {"classes", "masks"}) or flags.get("masks"))
+    if not wants_images and not is_file and are_shards(src, place):
+        # img2dataset writes a table beside each shard.
+        return _shards_or_tables(continued) if is_dataset(place) else "webdataset"
+    if is_dataset(place):
         return _dataset_kind(place, flags)
+    if not wants_images:
+        # In this order, since a tar of images with YOLO's label files looks like a shard too.
+        if kind := _detection_kind(place, flags):
+            return kind if flags.keys() & _DETECTION_FLAGS else _or_images(kind, continued)
+        if is_file and are_shards(src, place):
+            return _or_images("webdataset", continued)
     if kind := file_kind(src, storage_options):
         return kind
     is_table = _TEXT_TABLE.search(src) or src.lower().endswith("*.parquet")
-    if is_table and not (entry and entry.is_folder):
-        return "urls"
-    return (None if is_file else _detection_kind(place, flags)) or "images"
+    return "urls" if is_table and (is_file or entry is None) else "images"
+
+
+def _or_images(kind: str, continued: "Folder | None") -> str:
+    """Choose for a folder or an archive that is also a source of plain images, and say so."""
+    what = KINDS[kind].what
+    if (columns := _columns_of(continued)) and _ANNOTATED.isdisjoint(columns):
+        say(f"Note: SRC is {what}, but DEST holds images alone, so only those are taken.", err=True)
+        return "images"
+    say(f"Note: SRC is read as {what}. For its images alone, pass --format images.", err=True)
+    return kind
+
+
+def _shards_or_tables(continued: "Folder | None") -> str:
+    if (columns := _columns_of(continued)) and "image" not in columns:
+        say("Note: SRC holds shards, but DEST has no images, so only its Parquet files are taken.", err=True)
+        return "dataset"
+    say("Note: SRC is read as a set of shards. To copy its Parquet files, pass --format dataset.", err=True)
+    return "webdataset"
+
+
+def _columns_of(dest: "Folder | None") -> list[str]:
+    import imgparquet as ip
+
+    with suppress(ImgParquetError):  # DEST is new, or the build will say what is wrong with it
+        if dest is not None:
+            return list(ip.open_dataset(dest.url, storage_options=dest.options).schema.fields)
+    return []
 
 
 def _dataset_kind(place: "Folder", flags: Flags) -> str:
@@ -80,20 +122,17 @@ def _dataset_kind(place: "Folder", flags: Flags) -> str:
 
 
 def _detection_kind(place: "Folder", flags: Flags) -> str | None:
-    from imgparquet._sources.detection.recognition import is_annotation_file, recognise_set
+    from imgparquet._sources.detection.recognition import recognise_set
 
-    # Whoever says where a folder's labels or masks are wants just its images.
-    wants_images = flags.keys() & _FOLDER_FLAGS - {"classes", "masks"} or flags.get("masks")
-    if wants_images and not is_annotation_file(place):
-        return None
     kind, coco_files = recognise_set(place)
-    if len(coco_files) > 1 and not flags.keys() & {"images", "masks"}:
-        say(
-            f"Warning: only images are taken. For boxes, give one COCO file as SRC: {some_of(coco_files)}.",
-            err=True,
-        )
-        return None
-    return kind
+    if coco_files and not kind:
+        advice = f"unpack {some_of(coco_files)}, and give one COCO file as SRC and the tar as --images"
+    elif len(coco_files) > 1 and not flags.keys() & {"images", "masks"}:
+        advice = f"give one COCO file as SRC: {some_of(coco_files)}"
+    else:
+        return kind
+    say(f"Warning: only images are taken. For boxes, {advice}.", err=True)
+    return None
 
 
 def _plain(function: str) -> Callable[[str, Flags, "StorageOptions"], "Source"]:
@@ -151,7 +190,7 @@ def _coco(src: str, flags: Flags, storage_options: "StorageOptions") -> "Source"
 KINDS = {
     "images": SourceKind("a source of images", _DECODING_FLAGS | _FOLDER_FLAGS, _images),
     "coco": SourceKind("a COCO set", _DECODING_FLAGS | {"images", "masks"}, _coco),
-    "yolo": SourceKind("a YOLO set", _DECODING_FLAGS | {"split", "classes"}, _plain("from_yolo")),
+    "yolo": SourceKind("a YOLO set", _DECODING_FLAGS | {"split"}, _plain("from_yolo")),
     "voc": SourceKind("a VOC set", _DECODING_FLAGS | {"split", "classes"}, _plain("from_voc")),
     "webdataset": SourceKind("a set of shards", _DECODING_FLAGS | {"classes"}, _plain("from_webdataset")),
     "urls": SourceKind("a table of URLs", _DECODING_FLAGS | _URL_FLAGS, _plain("from_urls")),
@@ -183,8 +222,6 @@ def parse_colors(text: str) -> list[tuple[str, tuple[int, ...]]]:
 def _function_in(file: str, name: str) -> Any:
     import runpy
 
-    from imgparquet.errors import UserFunctionError
-
     if not os.path.isfile(file):
         raise click.UsageError(f"--labels names the file {file!r}, which does not exist.")
     try:
@@ -194,24 +231,3 @@ def _function_in(file: str, name: str) -> Any:
     if not callable(function):
         raise click.UsageError(f"--labels names the function {name!r}, which {file!r} does not define.")
     return function
-
-
-def _is_dataset(folder: "Folder") -> bool:
-    """Whether this is Parquet data, and not images that have a Parquet file of labels beside them."""
-    from imgparquet._fs.names import METADATA, is_hidden
-    from imgparquet._images.options import IMAGE_EXTENSIONS
-
-    own = folder.stat()
-    if own is None or not own.is_folder:
-        return own is not None and folder.url.lower().endswith(".parquet")
-    entries = folder.entries()
-    if any(entry.name in (METADATA, "_common_metadata") for entry in entries):
-        return True
-    visible = [entry for entry in entries if not entry.name.startswith("_") and not is_hidden(entry.name)]
-    folders = [entry.name for entry in visible if entry.is_folder]
-    suffixes = {"." + entry.name.rpartition(".")[2].lower() for entry in visible if not entry.is_folder}
-    if folders and not suffixes & IMAGE_EXTENSIONS:
-        return all("=" in name or name == "data" for name in folders) and _is_dataset(
-            folder.child(folders[0])
-        )
-    return ".parquet" in suffixes and not suffixes & IMAGE_EXTENSIONS

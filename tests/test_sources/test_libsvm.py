@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as npst
 
 import imgparquet as ip
 from imgparquet._sources import libsvm, pieces
-from imgparquet._sources.file_kind import file_kind
+from imgparquet._sources.recognition import file_kind
 from imgparquet.errors import OptionError, SourceError
 
 CLEAN = b"1 1:0.5 3:-2\n-1\n2 2:1000 4:7\n"

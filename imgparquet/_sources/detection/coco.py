@@ -2,6 +2,8 @@
 
 import io
 import math
+import posixpath
+import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -29,8 +31,11 @@ from imgparquet._sources.pieces import entry_of
 from imgparquet._text import INTEGER, counted, some_of
 from imgparquet.errors import ImgParquetError, SourceError
 
+HEAD_BYTES = 2**16  # of a file, to tell what it is
+
 _REQUEST_BYTES = 8 * 2**20
 _NAME_KEYS = ("file_name", "filename", "coco_url", "path")  # LVIS has only the URL
+_STARTS_LIST = re.compile(rb'"(images|annotations|categories|licenses)"\s*:\s*\[\s*\{')
 
 
 def from_coco(
@@ -67,6 +72,12 @@ def from_coco(
             settings, open_folder(annotations, storage_options), places_of(images, storage_options), has_masks
         )
     )
+
+
+def starts_like_coco(head: bytes) -> bool:
+    """In a long file, one list may fill the head. A short one must show both images and annotations."""
+    has_lists = len(head) >= HEAD_BYTES or (b'"images"' in head and b'"annotations"' in head)
+    return has_lists and _STARTS_LIST.search(head) is not None
 
 
 @dataclass(frozen=True)
@@ -117,9 +128,9 @@ class _Coco(ImageOrigin):
         for position, match in enumerate(matches):
             if isinstance(match, str):
                 inventory.reject(position, match)
-        folders = {name.rpartition("/")[0] for name in used}
-        beside = (file.name for file in found.files if file.name.rpartition("/")[0] in folders)
-        if spare := sorted(name for name in beside if name not in used and is_image(name)):
+        folders = set(map(posixpath.dirname, used))
+        beside = {file.name for file in found.files if posixpath.dirname(file.name) in folders}
+        if spare := sorted(filter(is_image, beside - used)):
             inventory.notes.append(
                 f"{name} does not list {counted(len(spare), 'image')} of {source!r}, which were ignored: "
                 f"{some_of(spare, 3)}."
@@ -236,7 +247,7 @@ def _id_text(value: Any) -> str:
 
 
 def _open_json(file: Folder) -> IO[bytes]:
-    """Open a plain or compressed file, or the only JSON file in a zip."""
+    """Open a plain or compressed file, or the only COCO file in a zip."""
     if (entry := entry_of(file)).is_folder:
         raise SourceError(f"{file.url_of()!r} is a folder. Give the JSON file first, and then the images.")
     stream = io.BufferedReader(RangeFile(file, "", entry.size), _REQUEST_BYTES)
@@ -247,6 +258,8 @@ def _open_json(file: Folder) -> IO[bytes]:
         names = [
             name for name in archive.namelist() if name.lower().endswith(".json") and not is_hidden(name)
         ]
+        if len(names) > 1:
+            names = [name for name in names if starts_like_coco(archive.open(name).read(HEAD_BYTES))] or names
         if len(names) == 1:
             return archive.open(names[0])
     except ImgParquetError:

@@ -8,26 +8,26 @@ import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import islice
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from imgparquet._fs.compression import DAMAGE, decompressed
 from imgparquet._fs.folder import Folder
-from imgparquet._fs.names import has_image_extension, is_archive, is_hidden, is_image
+from imgparquet._fs.names import has_image_extension, is_archive, is_hidden
 from imgparquet._fs.ranges import RangeFile
 from imgparquet._fs.urls import open_folder
+from imgparquet._sources.detection.coco import HEAD_BYTES, starts_like_coco
 from imgparquet._sources.detection.yolo_layout import CLASS_FILE, describes_yolo
 from imgparquet._sources.labels.image_labels import is_split_name
 from imgparquet.errors import ImgParquetError
 
-_HEAD_BYTES = 2**16
 _MOST_FILES = 20  # whose first bytes are read
 _MOST_TAR_MEMBERS = 200
 _DEEPEST = 3
 # The folders in which tools put annotations. Class folders are not searched, since there may be thousands.
 _TELLING_FOLDER = re.compile(r"annotations?|labels|voc(devkit|\d*)|obj_\w+_data", re.IGNORECASE)
 _LABEL_LINE = re.compile(rb"^\W{0,3}\d+(\s+-?\d*\.?\d+(e-?\d+)?){4}")
-_COCO_KEY = re.compile(rb'"(images|annotations|categories|licenses)"\s*:\s*\[\s*\{')
+_VOC_XML = re.compile(rb"<annotation[\s>]")
+_VOC_FOLDER = re.compile(r"(^|/)(JPEGImages|ImageSets)(/|$)")
 _DESCRIPTION = re.compile(r".*\.(ya?ml|names)|obj\.data|classes\.txt|_darknet\.labels", re.IGNORECASE)
 _PACKED_JSON = re.compile(r"\.json(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
 
@@ -37,30 +37,27 @@ class Recognised(NamedTuple):
     coco_files: tuple[str, ...] = ()  # their names in a folder or an archive
 
 
+def annotation_kind(file: Folder) -> str | None:
+    """Return the kind of set that a file of this name describes."""
+    name = posixpath.basename(file.url.partition("::")[0] if file.url.startswith("zip://") else file.url)
+    return "coco" if _PACKED_JSON.search(name) else "yolo" if _DESCRIPTION.fullmatch(name) else None
+
+
 def recognise_set(place: Folder) -> Recognised:
+    """Look into a folder or an archive."""
     if (entry := place.stat()) is None:
         return Recognised(None)
     if entry.is_folder:
         return _by_files(_telling_files(place), partial(_head_of, place))
-    if is_annotation_file(place):
-        return Recognised("coco" if _PACKED_JSON.search(_last_part(place)) else "yolo")
     if is_archive(place.url):
         with suppress(*DAMAGE, tarfile.TarError, RuntimeError):  # listing it will say what is wrong
-            return _by_members(io.BufferedReader(RangeFile(place, "", entry.size), _HEAD_BYTES))
+            return _by_members(io.BufferedReader(RangeFile(place, "", entry.size), HEAD_BYTES))
     return Recognised(None)
-
-
-def is_annotation_file(place: Folder) -> bool:
-    return bool(_PACKED_JSON.search(_last_part(place)) or _DESCRIPTION.fullmatch(_last_part(place)))
-
-
-def _last_part(place: Folder) -> str:
-    return posixpath.basename(place.url.partition("::")[0] if place.url.startswith("zip://") else place.url)
 
 
 def _head_of(folder: Folder, name: str) -> bytes:
     with suppress(ImgParquetError):  # a stray file that cannot be read must not stop a build of the images
-        return folder.read(name, 0, _HEAD_BYTES)
+        return folder.read(name, 0, HEAD_BYTES)
     return b""
 
 
@@ -82,16 +79,30 @@ def _telling_files(folder: Folder) -> list[str]:
 def _by_members(stream: io.BufferedReader) -> Recognised:
     if (head := stream.peek()).startswith(b"PK"):
         with zipfile.ZipFile(stream) as archive:
-            return _by_files(archive.namelist(), lambda name: archive.open(name).read(_HEAD_BYTES))
-    heads = {}
-    with tarfile.open(fileobj=decompressed(stream, head), mode="r|") as tar:
-        for member in islice(tar, _MOST_TAR_MEMBERS):
-            file = tar.extractfile(member) if member.isfile() and not is_image(member.name) else None
-            heads[posixpath.normpath(member.name)] = file.read(_HEAD_BYTES) if file else b""
-    if any(re.search(r"(^|/)(JPEGImages|ImageSets)(/|$)", name) for name in heads):
-        return Recognised("voc")
+            return _by_files(archive.namelist(), lambda name: archive.open(name).read(HEAD_BYTES))
+    heads = _heads_in_tar(decompressed(stream, head))
     found = _by_files(list(heads), heads.__getitem__)
-    return Recognised(None) if found.kind == "coco" else found
+    return (
+        Recognised(None, found.coco_files) if found.kind == "coco" else found
+    )  # `from_coco` opens no JSON in a tar
+
+
+def _heads_in_tar(stream: IO[bytes]) -> dict[str, bytes]:
+    """Return how the first files start. Where folders are named as VOC's are, go on to an XML file."""
+    heads = {}
+    may_be_voc = has_xml = False
+    with tarfile.open(fileobj=stream, mode="r|") as tar:
+        for number, member in enumerate(tar):
+            is_early, name = number < _MOST_TAR_MEMBERS, posixpath.normpath(member.name)
+            if not is_early and (has_xml or not may_be_voc):
+                break
+            may_be_voc |= bool(_VOC_FOLDER.search(name))
+            is_xml = name.lower().endswith(".xml") and not is_hidden(name)
+            is_telling = is_xml or (is_early and not has_image_extension(name))
+            if is_telling and member.isfile() and (file := tar.extractfile(member)):
+                heads[name] = file.read(HEAD_BYTES)
+                has_xml |= bool(is_xml and _VOC_XML.search(heads[name]))
+    return heads
 
 
 def _by_files(names: list[str], head_of: Callable[[str], bytes]) -> Recognised:
@@ -109,9 +120,9 @@ def _by_files(names: list[str], head_of: Callable[[str], bytes]) -> Recognised:
         (".txt",), _LABEL_LINE.search
     ):
         return Recognised("yolo")
-    if having((".xml",), re.compile(rb"<annotation[\s>]").search):
+    if having((".xml",), _VOC_XML.search):
         return Recognised("voc")
-    coco_files = having((".json",), _COCO_KEY.search)
+    coco_files = having((".json",), starts_like_coco)
     return Recognised("coco" if coco_files else None, coco_files)
 
 

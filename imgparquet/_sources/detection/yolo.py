@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from imgparquet._build.source import Source
 from imgparquet._check import text
@@ -19,7 +18,6 @@ from imgparquet._sources.detection.tree import Tree, joined, text_in
 from imgparquet._sources.detection.yolo_layout import YoloLayout, read_layout
 from imgparquet._sources.fetching import File, path_of
 from imgparquet._sources.inventory import ImageOrigin, Inventory
-from imgparquet._sources.labels.classes import check_classes, load_classes
 from imgparquet._sources.listing import shared_folders
 from imgparquet._text import composed, counted, some_of
 from imgparquet.errors import SourceError
@@ -35,7 +33,6 @@ def from_yolo(
     data_yaml: Url,
     *,
     split: str | None = None,
-    classes: Any = None,
     size: int | Sequence[int] | None = None,
     fit: str = "crop",
     color: str = "rgb",
@@ -52,29 +49,25 @@ def from_yolo(
 
     `data_yaml` may also be Darknet's `obj.data`, a `classes.txt`, or the folder or archive of the whole set.
     Without `split`, all splits are taken, and a column `split` names each row's. `boxes` are x1, y1, x2, y2 in the
-    pixels of `image`; a polygon gives its box. `classes` names the numbers where the set does not. Nothing in the
-    YAML is run. The other options are those of `from_images`.
+    pixels of `image`; a polygon gives its box. Nothing in the YAML is run. The other options are those of
+    `from_images`.
     """
     decoding = {"size": size, "fit": fit, "color": color, "exif": exif, "max_pixels": max_pixels}
     settings = detection_settings(
         store=store, quality=quality, shuffle=shuffle, seed=seed, geometry=geometry, **decoding
     )
     split = None if split is None else text("split", split, 'a name such as "train", or None')
-    place = open_folder(data_yaml, storage_options)
-    return Source(_Yolo(settings, place, split, check_classes(classes, storage_options)))
+    return Source(_Yolo(settings, open_folder(data_yaml, storage_options), split))
 
 
 @dataclass(frozen=True)
 class _Yolo(ImageOrigin):
     place: Folder
     split: str | None
-    classes: list[str] | Folder | None
 
     def take_inventory(self) -> Inventory:
         tree = Tree(self.place)
         layout, notes = read_layout(tree), list[str]()
-        if pinned := load_classes(self.classes):
-            layout.name_of = pinned[0]
         split_of, others = _images_among(self._files_by_split(layout, notes), layout.folder, notes)
         if not (present := [file.name for file in split_of if file.size >= 0]):
             listed = f" It lists {next(iter(split_of)).name!r}, which is missing." if split_of else ""
