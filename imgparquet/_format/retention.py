@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import pairwise
 from typing import Any
@@ -11,16 +10,11 @@ from imgparquet._format.finding import history_of
 from imgparquet._format.manifest import Manifest
 from imgparquet._format.numbering import snapshot_numbers
 from imgparquet._format.records import BuildRecord, KeyFile, rejections_name
+from imgparquet._format.retiring import retired_name
 from imgparquet._format.segments import read_segment
 from imgparquet._format.snapshot import Snapshot, has_feature, naming_damage, read_stored, segments_in
 from imgparquet._fs.folder import Folder
 from imgparquet.errors import DamagedDatasetError, NotFoundError
-
-
-@dataclass
-class Needs:
-    data_files: set[str] = field(default_factory=set)  # by the names that they were committed under
-    others: set[str] = field(default_factory=set)  # side files, manifests, keys and rejections
 
 
 def kept_numbers(folder: Folder, latest: Snapshot) -> list[int]:
@@ -49,22 +43,26 @@ def expired(folder: Folder, latest: Snapshot, cutoff: float, not_from: int) -> l
     return found if is_news else []
 
 
-def needs_of(folder: Folder, latest: Snapshot) -> Needs | None:
-    """Return None if a later purge or vacuum is at work, since the snapshots after `latest` then count too."""
-    needs = Needs()
+def needs_of(folder: Folder, latest: Snapshot) -> set[str] | None:
+    """Return the retired copies, side files, manifests, keys and rejections that the kept snapshots name.
+
+    Return None if a later purge or vacuum is at work, since the snapshots after `latest` then count too.
+    """
+    needs: set[str] = set()
     for number in {*kept_numbers(folder, latest), latest.number}:
         stored = read_stored(folder, number)
         with naming_damage(folder, number):
             if has_feature(stored, "tombstone"):
                 return None
-            for key, entries in _unseen_lists(folder, stored, needs.others):
+            for key, entries in _unseen_lists(folder, stored, needs):
                 if key == "files":
-                    needs.data_files.update(entries.paths)
-                    needs.others.update(side.path for side in entries.side_files())
+                    # A current file's too: a failed edit may have left a copy, and the next counts on it.
+                    needs.update(map(retired_name, entries.paths))
+                    needs.update(side.path for side in entries.side_files())
                 elif key == "builds":
-                    needs.others.update(rejections_name(BuildRecord(**each).id) for each in entries)
+                    needs.update(rejections_name(BuildRecord(**each).id) for each in entries)
                 else:
-                    needs.others.update(KeyFile(**each).path for each in entries)
+                    needs.update(KeyFile(**each).path for each in entries)
     return needs
 
 

@@ -12,19 +12,14 @@ from functools import partial
 from imgparquet._format.commit import commit
 from imgparquet._format.deletion import PART, checked_latest, delete_files, own_entries, written_by_builds
 from imgparquet._format.manifest import SIDE
-from imgparquet._format.numbering import newest_number, number_of
+from imgparquet._format.numbering import number_of
 from imgparquet._format.operations import Abandon
 from imgparquet._format.petastorm_metadata import update_petastorm_metadata
 from imgparquet._format.records import KEYS, REJECTIONS
 from imgparquet._format.retention import expired, needs_of
-from imgparquet._format.retiring import RETIRED, RETIRED_FOLDER, originals_of, retired_name
+from imgparquet._format.retiring import RETIRED, RETIRED_FOLDER, originals_of
 from imgparquet._format.segments import MANIFESTS, SEGMENT
-from imgparquet._format.snapshot import (
-    COMMON_METADATA,
-    Snapshot,
-    latest_snapshot,
-    read_snapshot,
-)
+from imgparquet._format.snapshot import COMMON_METADATA, Snapshot, latest_snapshot, read_snapshot
 from imgparquet._format.snapshot_writer import write_tombstone
 from imgparquet._format.workspace import Workspace, is_settled, new_id, workspaces_in
 from imgparquet._fs.election import VOTE
@@ -111,13 +106,8 @@ def clear_away(
         elif match := PART.fullmatch(entry.name):
             if match["build"] in abandoned and entry.name not in current:
                 parts.append((match["build"], entry))
-        elif (
-            match := REJECTIONS.fullmatch(entry.name)
-            or SIDE.fullmatch(entry.name)
-            or KEYS.fullmatch(entry.name)
-        ):
-            if match["build"] in abandoned:
-                loose.append(entry)
+        elif _writer_of(entry.name) in abandoned:
+            loose.append(entry)
         elif match := VOTE.fullmatch(entry.name.removeprefix(f"{METADATA}/")):
             if match["name"] in metadata:
                 loose.append(entry)
@@ -132,9 +122,7 @@ def clear_away(
         elif after.has_ended(number := number_of(entry.name)) and entry.size > _TOMBSTONE_BYTES:
             ended.append(number)
     loose += _dispensable(folder, after, parts, set(dead), settled_ids)
-    unneeded, spare_copies = _unneeded_by_history(folder, after, entries)
-    if len(settled) < len(builds):
-        spare_copies = []
+    unneeded = _unneeded_by_history(folder, after, entries)
     if not dry_run:
         folder.sync([METADATA])  # the newest snapshot's writer may have died before it did this
         delete_files(folder, [entry.name for entry in loose])
@@ -145,11 +133,13 @@ def clear_away(
         folder.each(partial(write_tombstone, folder), ended)
         folder.sync([METADATA] if ended else [])
         folder.each(folder.remove, [entry.name for entry in unneeded])
-        # An edit that began meanwhile may count on these. It has a workspace until it has committed.
-        if spare_copies and (workspaces_in(folder) or newest_number(folder) != after.number):
-            spare_copies = []
-        folder.each(folder.remove, [entry.name for entry in spare_copies])
-    return loose + staged + unneeded + spare_copies
+    return loose + staged + unneeded
+
+
+def _writer_of(name: str) -> str | None:
+    """Return the id of the build or edit that wrote a retired file, a side file, keys or rejections."""
+    matches = (pattern.fullmatch(name) for pattern in (RETIRED, SIDE, KEYS, REJECTIONS))
+    return next((match["build"] for match in matches if match), None)
 
 
 def _cutoff(seconds: float) -> float:
@@ -171,13 +161,11 @@ def _commit_on_a_full_disk_too(operation: Abandon) -> Snapshot:
     return commit(operation)
 
 
-def _unneeded_by_history(
-    folder: Folder, after: Snapshot, entries: list[Entry]
-) -> tuple[list[Entry], list[Entry]]:
-    """Return what no kept snapshot needs, and the retired copies that failed edits made of current files."""
-    has_leftovers = any(entry.name.startswith((MANIFESTS, RETIRED_FOLDER)) for entry in entries)
-    if after.schema is None or not (after.ended or has_leftovers or after.keeps_history):
-        return [], []
+def _unneeded_by_history(folder: Folder, after: Snapshot, entries: list[Entry]) -> list[Entry]:
+    """Return the files that were committed, and that no kept snapshot needs."""
+    has_manifests = any(entry.name.startswith(MANIFESTS) for entry in entries)
+    if after.schema is None or not (after.ended or has_manifests or after.keeps_history):
+        return []
     try:
         needs = needs_of(folder, after)
     except (DamagedDatasetError, NotFoundError) as error:
@@ -185,28 +173,18 @@ def _unneeded_by_history(
             f"Files that only history may need were kept, since a snapshot cannot say which it needs. {error}"
         )
         warnings.warn(message, ImgParquetWarning, stacklevel=2)
-        needs = None
+        return []
     if needs is None:
-        return [], []
-    # A writer that has yet to commit names its files after itself, or after a snapshot that is yet to come.
+        return []
     committed = {*after.finished, *(build.id for build in after.builds)}
-    retired, current = ({*map(retired_name, paths)} for paths in (needs.data_files, after.files.paths))
-    settled = committed | set(after.abandoned)
 
-    def is_unneeded(name: str) -> bool:
-        if match := RETIRED.fullmatch(name):
-            return match["build"] in settled and name not in retired
-        if match := SIDE.fullmatch(name) or KEYS.fullmatch(name) or REJECTIONS.fullmatch(name):
-            return match["build"] in committed and name not in needs.others
-        match = SEGMENT.fullmatch(name.removeprefix(f"{MANIFESTS}/")) if name.startswith(MANIFESTS) else None
-        return match is not None and int(match["snapshot"]) <= after.number and name not in needs.others
+    def was_committed(name: str) -> bool:
+        """A writer that has yet to commit names its files after itself, or after a snapshot that is to come."""
+        if name.startswith(MANIFESTS) and (match := SEGMENT.fullmatch(name.removeprefix(f"{MANIFESTS}/"))):
+            return int(match["snapshot"]) <= after.number
+        return _writer_of(name) in committed
 
-    there = {entry.name: entry.size for entry in entries}
-    sizes = zip(after.files.paths, after.files.sizes.tolist(), strict=True)
-    current -= {
-        retired_name(path) for path, size in sizes if there.get(path) != size
-    }  # the copy is all there is
-    return [e for e in entries if is_unneeded(e.name)], [e for e in entries if e.name in current]
+    return [entry for entry in entries if entry.name not in needs and was_committed(entry.name)]
 
 
 def _dispensable(

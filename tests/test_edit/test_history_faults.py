@@ -105,13 +105,16 @@ def test_without_hard_links_files_are_retired_and_restored_by_copying(local_plac
     assert ids_in_glob(local_place) == FIRST
 
 
-def test_a_vacuum_deletes_the_retired_copies_of_an_edit_that_never_committed(local_place):
+def test_a_vacuum_spares_the_retired_copy_of_a_current_file_which_any_edit_may_count_on(local_place):
     ds = build(FIRST, local_place)
     before = files_in(local_place)
     kill(lambda: delete(ds, 0), is_commit)
     assert ip.vacuum(ds)["files"] == []
     ip.vacuum(ds, older_than=0)
-    assert set(files_in(local_place)) == {*before, "_imgparquet/snapshot-000002.json"}
+    copy, snapshot = sorted(set(files_in(local_place)) - set(before))
+    assert (copy.endswith(".retired"), snapshot) == (True, "_imgparquet/snapshot-000002.json")
+    build([7], local_place, mode="overwrite")
+    assert ip.vacuum(ds)["files"] == [copy]
 
 
 def test_a_vacuum_frees_a_disk_that_has_no_room_for_its_snapshot(local_place):
