@@ -32,6 +32,8 @@ def build_with_same_rows(change: Write, base: Snapshot, records: Sequence[BuildR
     try:
         for record in (record for record in records if record.rows == len(ours)):
             theirs = _rows_of_build(folder, base, record)
+            if len(theirs) < record.rows:
+                continue  # an edit has replaced some of its files, and the rest prove nothing
             starts_alike = _digests(ours, 1) == _digests(theirs, 1)
             if starts_alike and all(map(str.__eq__, _all_digests(ours), _all_digests(theirs))):
                 return record
@@ -90,13 +92,9 @@ def _repeated_start(ours: Dataset, builds: Iterator[Dataset]) -> str | None:
     return None
 
 
-def _files_of(snapshot: Snapshot, records: Sequence[BuildRecord]) -> Manifest:
-    ids = {record.id for record in records}
-    return snapshot.files.where(lambda path: (match := PART.fullmatch(path)) and match["build"] in ids)
-
-
 def _rows_of_build(folder: Folder, snapshot: Snapshot, record: BuildRecord) -> Dataset:
-    return dataset_of(folder, replace(snapshot, files=_files_of(snapshot, [record])))
+    files = snapshot.files.where(lambda path: (match := PART.fullmatch(path)) and match["build"] == record.id)
+    return dataset_of(folder, replace(snapshot, files=files))
 
 
 def _paths(ds: Dataset) -> Iterator[str]:

@@ -194,6 +194,16 @@ def test_an_object_that_differs_but_gives_the_same_rows_commits_nothing(tmp_path
     assert list(tmp_path.glob("_imgparquet/build-*")) == []
 
 
+def test_a_lookalike_that_was_edited_is_not_taken_for_a_build_that_only_begins_as_it_does(tmp_path):
+    def source(numbers):
+        return indexable(Wrapper(dict(enumerate(numbers))))
+
+    ds = resume(source([0, 1]), tmp_path, num_files=2)
+    ip.delete_rows(ds.subset([1]), scheduler="sync")
+    with pytest.warns(ImgParquetWarning, match="repeats rows"):
+        assert values(resume(source([0, 9]), tmp_path, num_files=2)) == [0, 0, 9]
+
+
 def test_a_lookalike_that_died_in_its_commit_is_finished(tmp_path):
     resume(indexable(Wrapper([0, 1])), tmp_path)
     kill(lambda: resume(indexable(Wrapper([2, 3])), tmp_path), is_commit)
