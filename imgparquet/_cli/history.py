@@ -21,11 +21,8 @@ _PATHS_SHOWN = 5
 def history(url: str, storage_options: dict[str, Any] | None, as_json: bool) -> None:
     """List a dataset's snapshots and their tags."""
     from imgparquet._edit.history import history as list_snapshots
-    from imgparquet._read.dataset import open_dataset
 
     snapshots = list_snapshots(url, storage_options=storage_options)
-    if not snapshots:
-        open_dataset(url, storage_options=storage_options)  # says so if there is no dataset at all
     if as_json:
         print_json(snapshots)
     elif snapshots:
@@ -77,15 +74,14 @@ def tag(
     as_json: bool,
 ) -> None:
     """Name a snapshot, so that overwrites and vacuums keep it."""
-    from imgparquet._edit.history import plan_tag
-    from imgparquet._edit.history import tag as run_tag
+    from imgparquet._edit.history import commit_tag, plan_tag
     from imgparquet._read.dataset import open_dataset
 
     ds = open_dataset(url, snapshot=snapshot, storage_options=storage_options)
     planned = plan_tag(ds, name, remove)
     number = planned.base.tags[name] if remove else ds.snapshot
     if not dry_run:
-        run_tag(ds, name, remove=remove)
+        commit_tag(planned)
     if as_json:
         print_json({"tag": name, "snapshot": number, "removed": remove, "dry_run": dry_run})
     elif remove:
@@ -96,34 +92,26 @@ def tag(
 
 @click.command()
 @click.argument("url")
-@click.argument("earlier", metavar="SNAPSHOT", type=number_or_tag, required=False)
-@click.option("--snapshot", type=number_or_tag, hidden=True)  # as the other commands take it
+@click.argument("snapshot", type=number_or_tag)
 @click.option(
     "--dry-run", is_flag=True, help="Count the rows that would come, go and change, and change nothing."
 )
 @console.storage_options
 @console.as_json
 def restore(
-    url: str,
-    earlier: int | str | None,
-    snapshot: int | str | None,
-    dry_run: bool,
-    storage_options: dict[str, Any] | None,
-    as_json: bool,
+    url: str, snapshot: int | str, dry_run: bool, storage_options: dict[str, Any] | None, as_json: bool
 ) -> None:
     """Make an earlier snapshot's rows current, as a new snapshot.
 
-    SNAPSHOT is a number or a tag.
+    SNAPSHOT is a number or a tag, as `imgparquet history` lists them.
     """
     from imgparquet._edit.history import restore as run_restore
     from imgparquet._edit.target import editable_view
     from imgparquet._read.dataset import open_dataset
 
-    if (earlier is None) == (snapshot is None):
-        raise click.UsageError("Name one snapshot, by its number or tag. `imgparquet history` lists them.")
-    ds = open_dataset(url, snapshot=snapshot if earlier is None else earlier, storage_options=storage_options)
-    editable_view(ds, "restore")
+    ds = open_dataset(url, snapshot=snapshot, storage_options=storage_options)
     if dry_run:
+        editable_view(ds, "restore")
         facts, views = _compared(open_dataset(url, storage_options=storage_options), ds)
         if as_json:
             print_json({"dry_run": True, "restored": ds.snapshot, "rows": len(ds), **facts})
@@ -158,10 +146,12 @@ def _compared(old: "Dataset", new: "Dataset") -> tuple[dict[str, Any], dict[str,
 
 
 def _print_differences(facts: dict[str, Any], views: dict[str, "Dataset"]) -> None:
+    from imgparquet._schema.roles import path_field
+
     lines = []
     for fate, view in views.items():
-        field = view.schema.fields.get("path")
-        paths = view.select("path")[: _PATHS_SHOWN + 1]["path"] if field and not field.shape else ()
+        path = path_field(view.schema)
+        paths = view.select(path.name)[: _PATHS_SHOWN + 1][path.name] if path else ()
         lines.append((fate, counted(len(view), "row"), some_of(map(str, paths), _PATHS_SHOWN)))
     for key in ("added_columns", "dropped_columns"):
         if names := facts[key]:

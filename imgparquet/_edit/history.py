@@ -32,9 +32,12 @@ def history(ds: Dataset | Url, *, storage_options: StorageOptions = None) -> lis
     Those that a purge or a vacuum has ended are left out. Another tool's dataset has none.
     """
     folder = folder_of(ds, "history", storage_options)
-    if not isinstance(ds, Dataset) and not ((own := folder.stat()) and own.is_folder):
-        open_dataset(ds, storage_options=storage_options)  # says what is wrong
-    return [] if isinstance(ds, Dataset) and not ds.snapshot else history_of(folder)
+    if not isinstance(ds, Dataset):
+        # Listed without opening it, since this is how people look for a snapshot that is not damaged.
+        if (own := folder.stat()) and own.is_folder and (snapshots := history_of(folder)):
+            return snapshots
+        ds = open_dataset(ds, storage_options=storage_options)
+    return history_of(folder) if ds.snapshot else []
 
 
 def tag(ds: Dataset, name: str, *, remove: bool = False) -> Dataset:
@@ -42,8 +45,11 @@ def tag(ds: Dataset, name: str, *, remove: bool = False) -> Dataset:
 
     `open_dataset(url, snapshot=name)` opens it, and overwrites and vacuums keep it. `remove=True` frees the name.
     """
-    planned = plan_tag(ds, name, remove)
-    is_done = planned.target is not None and planned.base.tags.get(name) == planned.target.number
+    return commit_tag(plan_tag(ds, name, remove))
+
+
+def commit_tag(planned: Tag) -> Dataset:
+    is_done = planned.target is not None and planned.base.tags.get(planned.name) == planned.target.number
     return dataset_of(planned.folder, planned.base if is_done else commit(planned))
 
 
@@ -86,12 +92,6 @@ def restore(ds: Dataset) -> Dataset:
         with suppress(ImgParquetError):
             if newest_of(folder).number == latest.number:
                 operation.discard_files()
-        raise
-    except (OSError, KeyboardInterrupt) as error:
-        error.add_note(
-            "The restore may or may not have committed: `imgparquet history` says which, "
-            "and `imgparquet vacuum` deletes what it left."
-        )
         raise
 
 

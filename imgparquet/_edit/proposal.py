@@ -14,11 +14,12 @@ from imgparquet._dask.tasks import Task
 from imgparquet._edit.purge import Purge
 from imgparquet._edit.rewrite import EditJob
 from imgparquet._edit.values import Assignment
-from imgparquet._format.edits import Edit, commit_edit, raise_if_overtaken
+from imgparquet._format.commit import snapshots_after
+from imgparquet._format.edits import Edit, commit_edit
 from imgparquet._format.manifest import DataFile
 from imgparquet._format.petastorm_metadata import check_readable
 from imgparquet._format.snapshot import latest_snapshot
-from imgparquet._format.workspace import Workspace, new_id, new_workspace
+from imgparquet._format.workspace import Workspace, new_workspace
 from imgparquet._read.dataset import Dataset, dataset_of
 from imgparquet._read.views import View
 from imgparquet._schema.roles import path_field
@@ -32,7 +33,7 @@ _HOW_TO_RESUME = "The dataset is as it was, and finished work is kept. To contin
 class Proposal:
     """What an edit will do, worked out before anything is written. A dry run stops here."""
 
-    name: str
+    name: str  # of the operation, as history lists it
     view: View
     rows: int  # that it deletes or changes
     task: Task | None = None
@@ -105,8 +106,11 @@ class Proposal:
     def check(self) -> None:
         """Fail now if it could never commit."""
         if self.view.snapshot.petastorm and self.schema:
-            check_readable(self.schema, self.job(Workspace(self.view.folder, "")).partition_by)
-        raise_if_overtaken(self.edit(new_id(), {}))
+            keys = self.view.snapshot.partition_by if self.partition_by is None else self.partition_by
+            check_readable(self.schema, keys)
+        edit = self.edit("", {})
+        if why := edit.conflict(snapshots_after(edit.folder, edit.base)):
+            raise edit.refusal(why)
 
     def new_workspace(self, **plan: Any) -> Workspace:
         basics = {"edit": self.name, "tasks": len(self.parts), "base": self.view.snapshot.number}
@@ -154,14 +158,7 @@ def run_stage(
 
 def finish(proposal: Proposal, workspace: Workspace, written: Mapping[int, list[DataFile]]) -> Dataset:
     commit = proposal.purge.commit if proposal.purge else commit_edit
-    try:
-        return dataset_of(workspace.folder, commit(proposal.edit(workspace.id, written)))
-    except (OSError, KeyboardInterrupt) as error:
-        error.add_note(
-            "The edit may or may not have committed: `imgparquet history` says which, "
-            "and `imgparquet vacuum` deletes what it left."
-        )
-        raise
+    return dataset_of(workspace.folder, commit(proposal.edit(workspace.id, written)))
 
 
 @contextmanager
@@ -176,7 +173,7 @@ def while_staging(proposal: Proposal, workspace: Workspace, *, resumable: bool =
             if not keep:
                 workspace.remove()
         if isinstance(error, NotFoundError):  # another edit may have retired what this one reads
-            raise_if_overtaken(proposal.edit(new_id(), {}))
+            proposal.check()
         if keep:
             error.add_note(_HOW_TO_RESUME)
         raise

@@ -6,13 +6,13 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from imgparquet._build.known import scan_column
 from imgparquet._edit.target import newest_of
-from imgparquet._format.commit import commit
-from imgparquet._format.edits import Edit, PurgingEdit
+from imgparquet._format.edits import Edit, PurgingEdit, commit_edit
 from imgparquet._format.records import REJECTIONS
 from imgparquet._format.retention import kept_numbers
 from imgparquet._format.snapshot import Snapshot, read_snapshot, why_gone
@@ -26,7 +26,6 @@ from imgparquet._text import counted, printable, some_of
 from imgparquet.errors import ConflictError, DamagedDatasetError, ImgParquetError, ImgParquetWarning
 
 _WORD = re.compile(r"\w+")
-_ROWS_AT_ONCE = 2**16
 _STRUCK = json.dumps({"path": "(purged)", "reason": "This entry named a row that was purged."}).encode()
 
 
@@ -64,12 +63,10 @@ class Purge:
         workspaces = workspaces_in(folder)
         dead = [each.id for each in workspaces if each.id != edit.id and not is_settled(each.id, base)]
         notes = frozenset(note for build in base.builds for note in build.notes if self.paths.are_in(note))
-        given = {each.name: getattr(edit, each.name) for each in fields(edit)}
-        given["name"] = "purge"
-        snapshot = commit(PurgingEdit(**given, ends=self.ended, dead=dead, struck_notes=notes))
+        snapshot = commit_edit(PurgingEdit(**vars(edit), ends=self.ended, dead=dead, struck_notes=notes))
         try:
             clear_away(folder, snapshot, workspaces, dead, math.inf)
-        except ImgParquetError as error:
+        except (ImgParquetError, KeyboardInterrupt) as error:
             error.add_note(
                 "The rows are deleted, but their bytes may still be in the folder. "
                 "`imgparquet vacuum` finishes the purge."
@@ -82,15 +79,15 @@ class Purge:
 
 def plan_purge(view: View) -> Purge:
     folder, opened = view.folder, view.snapshot
-    latest = newest_of(folder)
-    ids = _ids_of(view)
-    paths = _Paths(_paths_of(replace(view, columns=tuple(view.source.schema.fields))))
+    latest, ids, paths = newest_of(folder), _ids_of(view), _Paths(_paths_of(view))
     positions = latest.positions_of(ids) if latest.lineage == opened.lineage else ids[:0]
-    live = view_of(dataset_of(folder, latest).subset(np.sort(positions[positions >= 0])))
+    newest = dataset_of(folder, latest)
+    live = newest.subset(np.sort(positions[positions >= 0]))
     doomed = _other_rows_with(paths, folder, latest)
     doomed[opened.lineage].append(ids)
 
-    ended, lineages = [], set()
+    ended = []
+    unsearched = set()  # the lineages in which the same images could not be looked for by their paths
     for number, snapshot in _kept(folder, latest):
         if (
             snapshot is None
@@ -99,25 +96,25 @@ def plan_purge(view: View) -> Purge:
         ):
             ended.append(number)
         elif not (why_gone(snapshot, latest) or (paths.all and _has_paths(snapshot))):
-            lineages.add(snapshot.lineage)
+            unsearched.add(snapshot.lineage)
     if tags := sorted(name for name, number in latest.tags.items() if number in ended):
         raise ConflictError(
             f"Nothing was purged from {folder.url_of()!r}, because the rows are held by {counted(len(tags), 'tag')}: "
             f"{some_of(tags, 20)}. Free each with tag(ds, name, remove=True) (`imgparquet tag --remove`) first."
         )
     doubts = []
-    if lineages - {opened.lineage}:
+    if unsearched - {opened.lineage}:
         doubts.append(
             f"{folder.url_of()!r} also keeps snapshots from the other side of an overwrite, and without a `path` "
             "column there is no telling whether they hold the same rows. Purge those too, or end old snapshots "
             "with `imgparquet vacuum --keep-history 0`."
         )
-    if twins := len(_rows_with(paths, folder, latest)) - (len(_rows_with(paths, folder, latest, live))):
+    if twins := len(_ids_with(paths, newest)) - len(_ids_with(paths, live)):
         doubts.append(
             f"{folder.url_of()!r} still holds {counted(twins, 'row')} with the path of a purged one. "
             "If those are the same images, purge them too."
         )
-    return Purge(live, ended, paths, doubts)
+    return Purge(view_of(live), ended, paths, doubts)
 
 
 def _kept(folder: Folder, latest: Snapshot) -> Iterator[tuple[int, Snapshot | None]]:
@@ -143,15 +140,13 @@ def _has_paths(snapshot: Snapshot) -> bool:
 def _paths_of(view: View) -> set[str]:
     if not _has_paths(view.snapshot):
         return set()
-    with Dataset(view).select("path").reader(batch_size=_ROWS_AT_ONCE, threads=0) as reader:
-        return {str(path) for batch in reader for path in batch["path"] if path is not None}
+    return {str(path) for _, paths in scan_column(view, "path") for path in paths if path is not None}
 
 
-def _rows_with(paths: _Paths, folder: Folder, snapshot: Snapshot, among: View | None = None) -> np.ndarray:
+def _ids_with(paths: _Paths, ds: Dataset) -> np.ndarray:
     """Return the ids of the rows that have one of these paths."""
-    if not (paths.all and snapshot.files and _has_paths(snapshot)):
+    if not (paths.all and len(ds) and _has_paths(view_of(ds).snapshot)):
         return np.zeros(0, np.int64)
-    ds = Dataset(among) if among else dataset_of(folder, snapshot)
     return _ids_of(view_of(ds.where([("path", "in", paths.all)])))
 
 
@@ -164,10 +159,11 @@ def _other_rows_with(paths: _Paths, folder: Folder, latest: Snapshot) -> dict[st
             continue
         unseen = replace(snapshot, files=snapshot.files.where(lambda path: path not in seen))
         seen.update(unseen.files.paths)
-        if len(ids := _rows_with(paths, folder, unseen)):
-            found[snapshot.lineage].append(
-                ids[latest.positions_of(ids) < 0] if snapshot.lineage == latest.lineage else ids
-            )
+        ids = _ids_with(paths, dataset_of(folder, unseen))
+        if snapshot.lineage == latest.lineage:
+            ids = ids[latest.positions_of(ids) < 0]  # a current row goes only if the view shows it
+        if len(ids):
+            found[snapshot.lineage].append(ids)
     return found
 
 

@@ -56,12 +56,9 @@ def propose_delete(ds: Dataset, purge: bool) -> Proposal:
     view = editable_view(ds, "delete_rows")
     if not flag("purge", purge, takes_numbers=False) or not len(view.rows):
         return replace(_without_rows(view), deleted_keys=_hashed_keys(view))
-    plan = plan_purge(view)
+    plan, rows = plan_purge(view), sum(rows_by_file(view).values())
     return replace(
-        _without_rows(plan.view),
-        rows=sum(rows_by_file(view).values()),
-        deleted_keys=_hashed_keys(view),
-        purge=plan,
+        _without_rows(plan.view), name="purge", rows=rows, deleted_keys=_hashed_keys(view), purge=plan
     )
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from xxhash import xxh3_64_hexdigest
 
-from imgparquet._format.commit import commit, snapshots_after, tidy_up
+from imgparquet._format.commit import commit, tidy_up
 from imgparquet._format.deletion import delete_files, folders_above, wrong_sizes
 from imgparquet._format.keys import keys_to_store
 from imgparquet._format.manifest import DataFile, Manifest
@@ -101,13 +101,12 @@ class Edit(StagingOperation):
         return None if self._changes_columns else agreed_schema(previous.schema, ours)
 
     def _without_dead_sides(self, file: DataFile) -> DataFile:
-        sides = (
-            replace(
-                side, columns=tuple(c for c in side.columns if c in self._added and file.side_of(c) is side)
-            )
-            for side in file.sides
-        )
-        return replace(file, sides=tuple(side for side in sides if side.columns))
+        """Keep each added column in the one side file that counts for it, and no file that holds none."""
+        sides = []
+        for side in file.sides:
+            if live := tuple(c for c in side.columns if c in self._added and file.side_of(c) is side):
+                sides.append(replace(side, columns=live))
+        return replace(file, sides=tuple(sides))
 
     def _staged(self) -> list[DataFile]:
         files = [self._without_dead_sides(file) for files in self.replaced.values() for file in files]
@@ -230,10 +229,8 @@ class Restore(Operation):
         )
 
     def place_files(self) -> None:
-        folder, sizes = (
-            self.folder,
-            dict(zip(self.target.files.paths, self.target.files.sizes.tolist(), strict=True)),
-        )
+        folder, files = self.folder, self.target.files
+        sizes = dict(zip(files.paths, files.sizes.tolist(), strict=True))
 
         def copy(path: str) -> None:
             def from_name(name: str) -> None:
@@ -244,7 +241,7 @@ class Restore(Operation):
             under_either_name(path, from_name)
 
         folder.each(copy, self._copies)
-        sides = self.target.files.side_files()
+        sides = files.side_files()
         if cut := wrong_sizes(folder, [side.path for side in sides], [side.size for side in sides]):
             raise self._damaged(cut[0])
         folder.sync([*folders_above(self._copies.values()), ""])
@@ -269,25 +266,24 @@ class Restore(Operation):
 
 
 def commit_edit(edit: Edit | Restore) -> Snapshot:
-    snapshot = commit(edit)
     try:
-        tidy_up(Workspace(edit.folder, edit.id), snapshot)
-    except ImgParquetError as error:
-        warnings.warn(
-            f"The {edit.noun} is committed, but tidying up failed, so tools that read every Parquet file may see "
-            f"old rows too. `imgparquet vacuum` finishes that. {error}",
-            ImgParquetWarning,
-            stacklevel=3,
+        snapshot = commit(edit)
+        try:
+            tidy_up(Workspace(edit.folder, edit.id), snapshot)
+        except ImgParquetError as error:
+            warnings.warn(
+                f"The {edit.noun} is committed, but tidying up failed, so tools that read every Parquet file may "
+                f"see old rows too. `imgparquet vacuum` finishes that. {error}",
+                ImgParquetWarning,
+                stacklevel=3,
+            )
+    except (OSError, KeyboardInterrupt) as error:
+        error.add_note(
+            f"The {edit.noun} may or may not have committed: `imgparquet history` says which, "
+            "and `imgparquet vacuum` deletes what it left."
         )
+        raise
     return snapshot
-
-
-def raise_if_overtaken(edit: Edit) -> None:
-    """Fail now, as the commit would, if other writers have made the edit impossible."""
-    later = snapshots_after(edit.folder, edit.base)
-    if all(snapshot.id != edit.id for snapshot in later) and (why := edit.conflict(later)):
-        edit.discard_files()
-        raise edit.refusal(why)
 
 
 def _loss_of(target: Snapshot, newest: Snapshot) -> str | None:

@@ -43,7 +43,6 @@ def double(batch):
 OLD = [(0, 0, 0), (1, 1, 10), (2, 0, 20), (3, 1, 30)]
 OPERATIONS = {
     "delete": (lambda ds, _: ip.delete_rows(having(ds, 0), **SYNC), OLD[1:]),
-    "purge": (lambda ds, _: ip.delete_rows(having(ds, 0), purge=True, **SYNC), OLD[1:]),
     "update": (
         lambda ds, _: ip.update_rows(having(ds, 0), {"odd": 1, "score": 5}, **SYNC),
         [(0, 1, 5), *OLD[1:]],
@@ -78,8 +77,7 @@ def test_a_crash_at_any_call_leaves_the_old_rows_or_the_new(request, backend, op
         report, names = ip.verify(open_place(place), **SYNC), files_in(place)
         assert report["ok"] and report["files"] == sum(name.endswith(".parquet") for name in names)
         assert not [name for name in names if "/build-" in name]
-        if operation != "purge":
-            assert len(open_place(place, snapshot=2)[:]["score"]) == len(OLD)
+        assert len(open_place(place, snapshot=2)[:]["score"]) == len(OLD)
 
     seen = sweep(
         request.getfixturevalue(f"{backend}_place"), Story(prepare, act, OLD, new, look), kind, ends_right

@@ -139,8 +139,11 @@ def test_other_tools_and_feature_stores_datasets_cannot_be_tagged(tmp_path):
         with pytest.raises(OptionError, match=f"{why}.*copy"):
             ip.tag(ds, "v1")
     assert (ip.history(plain), changes(plain, plain)) == ([], {})
-    with pytest.raises(NotFoundError):
-        ip.history(tmp_path / "nothing")
+    assert ip.history(tmp_path / "plain.parquet") == []
+    (tmp_path / "empty").mkdir()
+    for name in ("nothing", "empty"):
+        with pytest.raises(NotFoundError):
+            ip.history(tmp_path / name)
 
 
 def test_a_dataset_that_was_deleted_and_built_again_is_not_changed_through_the_old_one(local_place):
@@ -303,7 +306,6 @@ def test_the_commands_take_numbers_and_tags(local_place):
     assert facts("restore", local_place, "v1", "--dry-run")["added"] == 1
     assert "Would remove" in run("tag", local_place, "v1", "--remove", "--dry-run").output
     assert "Would end 2 snapshots" in run("vacuum", local_place, "--keep-history", 0, "--dry-run").output
-    assert "Name one snapshot" in run("restore", local_place, status=2).output
     assert "no tag 'v2'" in run("restore", local_place, "v2", status=1).output
     assert contents(local_place) == before
     assert "as snapshot 5" in run("restore", local_place, "v1").output

@@ -58,6 +58,7 @@ def test_a_fault_at_any_call_leaves_the_old_rows_or_the_new_and_all_that_history
         assert not [file for file in files_in(place) if "/build-" in file or ".draft-" in file]
         if name == "purge":
             assert bool(traces_of(1, place)) == (rows == story.before)
+            assert ip.verify(opened(place), **SYNC)["ok"]
         elif name == "vacuum" and ds.snapshot == 4:
             assert not [file for file in files_in(place) if "/retired/" in file]
         elif name != "vacuum":

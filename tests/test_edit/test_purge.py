@@ -1,6 +1,7 @@
 """After a purge, nothing in the folder holds the row's bytes or its path."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -83,6 +84,14 @@ def test_a_purge_says_where_the_image_may_still_be(local_place, tmp_path):
     ip.tag(write(source, tmp_path), "v1")
     with pytest.warns(ImgParquetWarning, match="without a `path` column"):
         delete(write(source, tmp_path, mode="overwrite"), 1, purge=True)
+
+
+def test_a_purge_says_that_it_left_a_file_behind_a_link(local_place, tmp_path):
+    ds = build(range(4), local_place, partition_by="odd")
+    partition = Path(local_place.url, "odd=1")
+    partition.symlink_to(partition.rename(tmp_path / "elsewhere"))
+    with pytest.warns(ImgParquetWarning, match="lie behind a link, so they were not deleted"):
+        assert sorted(ids(delete(ds, 1, purge=True))) == [0, 2, 3]
 
 
 def test_a_purge_strikes_the_path_from_rejections_and_no_restore_lets_it_back(photos, tmp_path):
