@@ -20,7 +20,6 @@ from imgparquet._edit.new_cells import (
     compute_values,
     new_fields,
     settle_values,
-    with_side,
     write_values,
 )
 from imgparquet._edit.proposal import (
@@ -32,7 +31,7 @@ from imgparquet._edit.proposal import (
     run_stage,
     while_staging,
 )
-from imgparquet._edit.rewrite import copy_file
+from imgparquet._edit.rewrite import copy_file, with_side
 from imgparquet._edit.target import editable_view
 from imgparquet._edit.values import no_type, values_for_new_columns
 from imgparquet._format.manifest import DataFile
@@ -102,12 +101,10 @@ def propose_drop(ds: Dataset, names: str | Sequence[str]) -> Proposal:
         )
     kept = [field for field in schema.fields.values() if field.name not in dropped]
     if all(field.name in (*base.partition_by, *base.added) for field in kept):
-        advice = "Compact the dataset first, so that they hold its added columns." * bool(
-            set(base.added) - set(dropped)
-        )
-        raise SchemaError(
-            f"Dropping {some_of(dropped)} would leave the data files no column. {advice or 'Keep one.'}"
-        )
+        advice = "Keep one."
+        if set(base.added) - set(dropped):
+            advice = "Compact the dataset first, so that they hold its added columns."
+        raise SchemaError(f"Dropping {some_of(dropped)} would leave the data files no column. {advice}")
     rewrites = any(name not in base.added for name in dropped)
     partition_by = [name for name in base.partition_by if name not in dropped]
     return Proposal(
@@ -144,8 +141,8 @@ def _add_computed(
                 runner, compute_values, job, proposal.parts, done, progress, only_copies=False
             )
             seen = reduce(unify, (own for index in sorted(receipts) for _, own in receipts[index].files))
-            for name in (name for name, column in seen.items() if column.dtype is None):
-                raise no_type(name)
+            if untyped := [name for name, column in seen.items() if column.dtype is None]:
+                raise no_type(untyped[0])
             fields = new_fields(seen)
             proposal = _with_fields(proposal, fields)
             proposal.check()
@@ -202,7 +199,10 @@ def _settled(
     runner: Runner,
     progress: bool | None,
 ) -> dict[int, list[DataFile]]:
-    """Return what takes each file's place. Staged cells that have the final schema become a side file as they are."""
+    """Return what takes each file's place. Staged cells that have the final schema become a side file as they are.
+
+    Only a function's cells come with what was seen in them; given values were written in that schema.
+    """
     job, written, unsettled = proposal.job(workspace), {}, {}
     for index in proposal.parts:
         pieces = receipts[index].files if index in receipts else []

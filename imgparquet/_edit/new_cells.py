@@ -14,11 +14,10 @@ from imgparquet._build.steps import function_failure
 from imgparquet._build.task import Receipt, hand_in
 from imgparquet._dask.tasks import stop_requested
 from imgparquet._edit.cells import FileCells, encoded, nulls, spliced, table_of
-from imgparquet._edit.rewrite import EditJob, Output, ids_by_group, side_stager
+from imgparquet._edit.rewrite import EditJob, side_stager, with_side, write_data_file, write_side_file
 from imgparquet._edit.values import Assignment, check_new_names
-from imgparquet._format.manifest import DataFile, SideFile
+from imgparquet._format.manifest import DataFile
 from imgparquet._read.dataset import Dataset
-from imgparquet._read.order.tape import bounds_of
 from imgparquet._read.views import View
 from imgparquet._schema.original import own_copy
 from imgparquet._schema.unischema import Unischema, UnischemaField
@@ -42,14 +41,12 @@ def new_fields(seen: Observation) -> list[UnischemaField]:
 
 def write_values(job: EditJob, index: int, assignment: Assignment) -> Receipt:
     file, fields = job.file(index), [job.schema.fields[name] for name in assignment.columns]
-    bounds = bounds_of(np.array(file.row_groups)).tolist()
-    with side_stager(job.workspace, FileCells(job.view.only_source, file).compression) as stager:
-        stager.open(Unischema(job.schema.name, fields))
-        for group, rows in enumerate(file.row_groups):
-            own = assignment.between(*bounds[group : group + 2])
-            stager.add_row_group((), _row_group(fields, rows, own.rows, own.chunks))
-        receipt = Receipt([(stager.close(), {})])
-    return hand_in(job.workspace, f"write-{index}", receipt)
+    groups = (
+        _row_group(fields, count, own.rows, own.chunks)
+        for count, own in zip(file.row_groups, assignment.by_row_group(file), strict=True)
+    )
+    side = write_side_file(job, FileCells(job.view.only_source, file), fields, groups)
+    return hand_in(job.workspace, f"write-{index}", Receipt.of([side]))
 
 
 def compute_values(job: FunctionJob, index: int, _part: None) -> Receipt:
@@ -75,7 +72,7 @@ def compute_values(job: FunctionJob, index: int, _part: None) -> Receipt:
             def column(name: str, chunks: list[Chunk] = chunks) -> list[Chunk]:
                 return [Chunk({name: chunk.columns[name]}, chunk.wheres) for chunk in chunks]
 
-            stager.add_row_group((), _row_group(fields, count, rows, column))
+            stager.add_row_group((), table_of(fields, _row_group(fields, count, rows, column)))
         receipt.files.append((stager.close(), seen))
     return hand_in(job.workspace, f"write-{index}", receipt)
 
@@ -87,18 +84,12 @@ def settle_values(job: EditJob, index: int, pieces: list[DataFile]) -> Receipt:
     fields = [field for field in job.fields if field.name not in old]
     groups = _staged_columns(job, file, pieces, fields)
     if job.added:
-        with side_stager(job.workspace, cells.compression) as stager:
-            stager.open(Unischema(job.schema.name, fields))
-            for columns in groups:
-                stager.add_row_group((), table_of(fields, columns))
-            written = with_side(file, stager.close().file, fields)
+        written = with_side(file, write_side_file(job, cells, fields, groups), fields)
     else:
-        output, kept = Output(job, cells.compression), [field for field in job.fields if field.name in old]
-        with output.stager:
-            for ids, own, new in zip(ids_by_group(file), cells.row_groups(kept), groups, strict=True):
-                output.add(job.key_of(file), table_of(job.fields, own | new), ids, as_row_group=True)
-            output.end_file()
-        [written] = output.files
+        kept = cells.row_groups([field for field in job.fields if field.name in old])
+        written = write_data_file(
+            job, file, cells, (own | new for own, new in zip(kept, groups, strict=True))
+        )
     return hand_in(job.workspace, f"regroup-{index}", Receipt.of([written]))
 
 
@@ -112,24 +103,23 @@ def _staged_columns(
                 StagedGroup(piece.path, piece.size, number, 0, f"those of {file.path}", ()), fields
             )
             yield dict(zip(table.column_names, table.columns, strict=True))
-    for rows in () if pieces else file.row_groups:
-        yield {field.name: nulls(field, rows) for field in fields}
-
-
-def with_side(file: DataFile, staged: DataFile, fields: list[UnischemaField]) -> DataFile:
-    return replace(file, sides=(*file.sides, SideFile.of(staged, tuple(field.name for field in fields))))
+    if not pieces:
+        for rows in file.row_groups:
+            yield {field.name: nulls(field, rows) for field in fields}
 
 
 def _row_group(
     fields: list[UnischemaField], count: int, rows: np.ndarray, chunks_of: Callable[[str], Any]
-) -> pa.Table:
+) -> dict[str, pa.ChunkedArray]:
     """Return `count` rows, of which `rows` have values and the others null."""
     if stop_requested():
         raise InterruptedError
     columns = {field.name: nulls(field, count) for field in fields}
-    for field in fields if len(rows) else ():
-        columns[field.name] = spliced(field, columns[field.name], rows, encoded(field, chunks_of(field.name)))
-    return table_of(fields, columns)
+    if len(rows):
+        for field in fields:
+            new = encoded(field, chunks_of(field.name))
+            columns[field.name] = spliced(field, columns[field.name], rows, new)
+    return columns
 
 
 class _Results:

@@ -1,7 +1,7 @@
 """The tasks that write a data file anew: without some rows, with other values, or merged with its neighbours."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,12 +16,13 @@ from imgparquet._edit.cells import FileCells, encoded, picked, spliced, table_of
 from imgparquet._edit.values import Assignment
 from imgparquet._format.manifest import DataFile, SideFile
 from imgparquet._format.workspace import Workspace
-from imgparquet._read.order.tape import bounds_of
 from imgparquet._read.views import View
 from imgparquet._schema.unischema import Unischema, UnischemaField
 
 _MAX_MOVING_BYTES = 256 * 2**20
 _DEFAULT_ROW_GROUP_BYTES = DEFAULT_ROW_GROUP_MB * 2**20
+
+Columns = dict[str, pa.ChunkedArray]  # the encoded cells of a row group
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class EditJob:
         return tuple(file.partition[name] for name in self.partition_by)
 
 
-class Output:
+class _Output:
     """Stages data files with their side files, one after another, and notes the ids of their rows."""
 
     def __init__(self, job: EditJob, compression: str | None, row_group_bytes: int = 0) -> None:
@@ -81,9 +82,9 @@ class Output:
 def delete_from_file(job: EditJob, index: int, _part: None) -> Receipt:
     file = job.file(index)
     cells = FileCells(job.view.only_source, file)
-    output = Output(job, cells.compression)
+    output = _Output(job, cells.compression)
     with output.stager:
-        groups = zip(ids_by_group(file), job.chosen_in(index), cells.row_groups(job.fields), strict=True)
+        groups = zip(_ids_by_group(file), job.chosen_in(index), cells.row_groups(job.fields), strict=True)
         for ids, chosen, columns in groups:
             kept = np.delete(np.arange(len(ids)), chosen)
             output.add(job.key_of(file), _rows_of(job, columns, kept), ids[kept], as_row_group=True)
@@ -95,14 +96,9 @@ def copy_file(job: EditJob, index: int, _part: None) -> Receipt:
     """Write the job's columns of a file, in the same row groups."""
     file = job.file(index)
     cells = FileCells(job.view.only_source, file)
-    stored = stored_only(job)
-    output = Output(stored, cells.compression)
-    with output.stager:
-        for ids, columns in zip(ids_by_group(file), cells.row_groups(stored.fields), strict=True):
-            output.add(job.key_of(file), table_of(stored.fields, columns), ids, as_row_group=True)
-        output.end_file()
-    sides = file.sides if job.added else ()
-    return hand_in(job.workspace, f"write-{index}", Receipt.of([replace(output.files[0], sides=sides)]))
+    stored = _stored_only(job)
+    written = write_data_file(stored, file, cells, cells.row_groups(stored.fields))
+    return hand_in(job.workspace, f"write-{index}", Receipt.of([replace(written, sides=file.sides)]))
 
 
 def merge_files(job: EditJob, index: int, indices: list[int]) -> Receipt:
@@ -110,12 +106,12 @@ def merge_files(job: EditJob, index: int, indices: list[int]) -> Receipt:
         return copy_file(job, index, None)
     files = [job.file(each) for each in indices]
     cells_of = partial(FileCells, job.view.only_source)
-    output = Output(
+    output = _Output(
         job, cells_of(files[0]).compression, max(cells_of(file).full_group_bytes for file in files)
     )
     with output.stager:
         for file in files:
-            for ids, columns in zip(ids_by_group(file), cells_of(file).row_groups(job.fields), strict=True):
+            for ids, columns in zip(_ids_by_group(file), cells_of(file).row_groups(job.fields), strict=True):
                 output.add(job.key_of(file), table_of(job.fields, columns), ids, as_row_group=False)
         output.end_file()
     return hand_in(job.workspace, f"write-{index}", Receipt.of(output.files))
@@ -125,35 +121,55 @@ def update_file(job: EditJob, index: int, assignment: Assignment) -> Receipt:
     """Rewrite no more than holds the changed columns. Rows that change partition take all their cells along."""
     file = job.file(index)
     cells = FileCells(job.view.only_source, file)
-    destinations = _destinations(job, file, assignment)
-    if destinations:
+    if destinations := _destinations(job, file, assignment):
         files = _update_and_move(job, file, cells, assignment, destinations)
-    else:
-        if any(field.name in assignment.columns for field in stored_only(job).fields):
-            [written] = _update_and_move(stored_only(job), file, cells, assignment, {})
-            file = replace(written, sides=file.sides)
-        if fields := [job.schema.fields[name] for name in job.added if name in assignment.columns]:
-            with side_stager(job.workspace, cells.compression) as stager:
-                stager.open(Unischema(job.schema.name, fields))
-                for columns in _updated_groups(job.file(index), cells, fields, assignment):
-                    stager.add_row_group((), table_of(fields, columns))
-                side = SideFile.of(stager.close().file, tuple(field.name for field in fields))
-            file = replace(file, sides=(*file.sides, side))
-        files = [file]
-    return hand_in(job.workspace, f"write-{index}", Receipt.of(files))
+        return hand_in(job.workspace, f"write-{index}", Receipt.of(files))
+    stored, updated = _stored_only(job), file
+    if any(field.name in assignment.columns for field in stored.fields):
+        groups = _updated_groups(file, cells, stored.fields, assignment)
+        updated = replace(write_data_file(stored, file, cells, groups), sides=file.sides)
+    if fields := [job.schema.fields[name] for name in job.added if name in assignment.columns]:
+        side = write_side_file(job, cells, fields, _updated_groups(file, cells, fields, assignment))
+        updated = with_side(updated, side, fields)
+    return hand_in(job.workspace, f"write-{index}", Receipt.of([updated]))
+
+
+def write_data_file(job: EditJob, file: DataFile, cells: FileCells, groups: Iterable[Columns]) -> DataFile:
+    """Stage a file in place of another, with the same rows in the same row groups."""
+    output = _Output(job, cells.compression)
+    with output.stager:
+        for ids, columns in zip(_ids_by_group(file), groups, strict=True):
+            output.add(job.key_of(file), table_of(job.fields, columns), ids, as_row_group=True)
+        output.end_file()
+    [written] = output.files
+    return written
+
+
+def write_side_file(
+    job: EditJob, cells: FileCells, fields: list[UnischemaField], groups: Iterable[Columns]
+) -> DataFile:
+    with side_stager(job.workspace, cells.compression) as stager:
+        stager.open(Unischema(job.schema.name, fields))
+        for columns in groups:
+            stager.add_row_group((), table_of(fields, columns))
+        return stager.close().file
+
+
+def with_side(file: DataFile, staged: DataFile, fields: list[UnischemaField]) -> DataFile:
+    return replace(file, sides=(*file.sides, SideFile.of(staged, (field.name for field in fields))))
 
 
 def side_stager(workspace: Workspace, compression: str | None) -> FileStager:
     return FileStager(workspace, FileLayout([], _DEFAULT_ROW_GROUP_BYTES, compression))
 
 
-def stored_only(job: EditJob) -> EditJob:
+def _stored_only(job: EditJob) -> EditJob:
     """Return the job for a data file alone, whose side files stay as they are."""
     fields = [field for field in job.schema.fields.values() if field.name not in job.added]
     return replace(job, schema=Unischema(job.schema.name, fields), added=[])
 
 
-def ids_by_group(file: DataFile) -> list[np.ndarray]:
+def _ids_by_group(file: DataFile) -> list[np.ndarray]:
     return np.split(file.row_ids, np.cumsum(file.row_groups)[:-1])
 
 
@@ -175,10 +191,8 @@ def _destinations(job: EditJob, file: DataFile, assignment: Assignment) -> dict[
 
 def _updated_groups(
     file: DataFile, cells: FileCells, fields: list[UnischemaField], assignment: Assignment
-) -> Iterator[dict[str, pa.ChunkedArray]]:
-    bounds = bounds_of(np.array(file.row_groups)).tolist()
-    for group, columns in enumerate(cells.row_groups(fields)):
-        own = assignment.between(*bounds[group : group + 2])
+) -> Iterator[Columns]:
+    for columns, own in zip(cells.row_groups(fields), assignment.by_row_group(file), strict=True):
         for field in fields:
             if len(own.rows) and field.name in own.columns:
                 new = encoded(field, own.chunks(field.name))
@@ -189,7 +203,10 @@ def _updated_groups(
 def _update_and_move(
     job: EditJob, file: DataFile, cells: FileCells, assignment: Assignment, destinations: dict[int, Key]
 ) -> list[DataFile]:
-    staying, leaving = Output(job, cells.compression), Output(job, cells.compression, cells.full_group_bytes)
+    staying, leaving = (
+        _Output(job, cells.compression),
+        _Output(job, cells.compression, cells.full_group_bytes),
+    )
     waiting: dict[Key, list[tuple[pa.Table, np.ndarray]]] = defaultdict(list)
     waiting_bytes = start = 0
 
@@ -202,7 +219,7 @@ def _update_and_move(
     movers = np.fromiter(destinations, np.int64, len(destinations))
     with staying.stager, leaving.stager:
         groups = _updated_groups(file, cells, job.fields, assignment)
-        for ids, columns in zip(ids_by_group(file), groups, strict=True):
+        for ids, columns in zip(_ids_by_group(file), groups, strict=True):
             moved = movers[slice(*movers.searchsorted([start, start + len(ids)]))] - start
             kept = np.delete(np.arange(len(ids)), moved)
             staying.add(job.key_of(file), _rows_of(job, columns, kept), ids[kept], as_row_group=True)
@@ -212,7 +229,7 @@ def _update_and_move(
             for key, rows in rows_of.items():
                 waiting[key].append((_rows_of(job, columns, np.array(rows)), ids[rows]))
             # A slice keeps its whole row group in memory.
-            waiting_bytes += sum(cells.nbytes for cells in columns.values()) if rows_of else 0
+            waiting_bytes += sum(column.nbytes for column in columns.values()) if rows_of else 0
             if waiting_bytes > _MAX_MOVING_BYTES:
                 write_waiting()
                 waiting_bytes = 0
@@ -222,5 +239,5 @@ def _update_and_move(
     return staying.files + leaving.files
 
 
-def _rows_of(job: EditJob, columns: dict[str, pa.ChunkedArray], rows: np.ndarray) -> pa.Table:
+def _rows_of(job: EditJob, columns: Columns, rows: np.ndarray) -> pa.Table:
     return table_of(job.fields, {name: picked(cells, rows) for name, cells in columns.items()})

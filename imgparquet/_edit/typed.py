@@ -21,10 +21,11 @@ from imgparquet.errors import ImgParquetWarning, SchemaError
 
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _MAX_OWN_NUMBER = 2**16
-_PARSERS: dict[str, Callable[[str], Any]] = {
+# From text to a scalar, by the kind of its type.
+PARSERS: dict[str, Callable[[str], Any]] = {
     "b": lambda text: _BOOLEANS[text.lower()],
-    "i": lambda text: int(re.sub(r"\.0*$", "", text)),
-    "u": lambda text: int(re.sub(r"\.0*$", "", text)),
+    "i": lambda text: int(_without_zero_decimals(text)),
+    "u": lambda text: int(_without_zero_decimals(text)),
     "f": float,
     "c": complex,
     "U": str,
@@ -39,7 +40,7 @@ def cells_as_values(field: UnischemaField, table: Table, column: str, rows: Sequ
     is_number = kind_of(field.numpy_dtype) in "iuf" and not field.shape and field.classes is None
     cells = table.columns[column]
     if is_number and (numbers := parse_numbers(table, column, rows)) is not None:
-        return [_rounded(field, numbers.get(cells[row])) for row in rows]
+        return [numbers.get(cells[row]) for row in rows]
     names = set(map(composed, field.classes or ()))
     return [value_of_text(field, cells[row], table.where(row), names) for row in rows]
 
@@ -50,18 +51,33 @@ def value_of_text(field: UnischemaField, text: str, where: str, names: set[str])
         if not text:
             return None
         if field.shape:
-            return _rounded(field, json.loads(text))
+            return json.loads(text)
         if field.classes is None:
-            return _rounded(field, _PARSERS[kind_of(field.numpy_dtype)](text))
+            return PARSERS[kind_of(field.numpy_dtype)](text)
     except (ValueError, TypeError, KeyError, ArithmeticError, RecursionError):
-        advice = "Write a list in brackets, as in [1, 2]." if field.shape else "Correct it."
+        holds = dtype_name(field.numpy_dtype) + (f" {field.shape}" if field.shape else "")
+        advice = "Write a list in brackets, as in [1, 2]" if field.shape else "Correct it"
         raise SchemaError(
-            f"{where}: {field.name!r} holds {dtype_name(field.numpy_dtype)} {field.shape}, "
-            f"and {text[:80]!r} is not that. Nothing was changed. {advice}"
+            f"{where}: {field.name!r} holds {holds}, and {text[:80]!r} is not that. Nothing was changed. "
+            f"{advice}{', or leave it blank for null' if field.nullable else ''}."
         ) from None
-    # A column of whole numbers with a blank among them comes out of pandas as 1.0, 2.0.
-    number = re.sub(r"\.0*$", "", text)
+    number = _without_zero_decimals(text)
     return int(number) if INTEGER.fullmatch(number) and composed(text) not in names else text
+
+
+def with_decimals_rounded(field: UnischemaField, values: Any) -> Any:
+    """Text and Python's floats state no precision, so 0.1 means the float32 nearest to it."""
+    if field.numpy_dtype not in (np.float16, np.float32):
+        return values
+    largest = float(np.finfo(field.numpy_dtype).max)
+
+    def rounded(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [*map(rounded, value)]
+        # One that overflows is left for encoding to refuse.
+        return float(field.numpy_dtype(value)) if type(value) is float and abs(value) <= largest else value
+
+    return rounded(values)
 
 
 def with_class_numbers(
@@ -70,19 +86,10 @@ def with_class_numbers(
     """Return the values with a number for each class name, and the field with any new classes last."""
     if field.classes is None or not is_label(field):
         return field, values
-    is_numbers = isinstance(values, np.ndarray) and values.dtype.kind in "iu"
-    first_rows: dict[Any, int] = {}
-    if is_numbers:
-        if values.size:
-            first_rows[int(values.max())] = int(np.unravel_index(values.argmax(), values.shape)[0])
-    else:
-        for row, value in enumerate(values):
-            for label in _labels_in(value):
-                first_rows.setdefault(label, row)
-    classes = list(field.classes)
+    classes, first_rows = list(field.classes), _first_rows(values)
     number_of = {composed(name): number for number, name in enumerate(class_names(field))}
     texts = {label: composed(label) for label in first_rows if isinstance(label, str)}
-    if classes and are_own_numbers(classes):
+    if classes and are_own_numbers(classes):  # a new number then names itself, and so do those below it
         own = {name: int(name) for name in texts.values() if name.isdecimal() and INTEGER.fullmatch(name)}
         numbers = [*own.values(), *(label for label in first_rows if isinstance(label, int))]
         highest = max((number for number in numbers if number < _MAX_OWN_NUMBER), default=0)
@@ -105,13 +112,24 @@ def with_class_numbers(
     return replace(field, classes=classes), values
 
 
-def _rounded(field: UnischemaField, value: Any) -> Any:
-    """Text has no type, so 0.1 means the float32 nearest to it. One that overflows is left for encoding to refuse."""
-    if value is None or field.numpy_dtype not in (np.float16, np.float32):
-        return value
-    with np.errstate(over="ignore"):
-        narrow = np.asarray(value, field.numpy_dtype)
-    return narrow[()] if np.array_equal(np.isinf(narrow), np.isinf(np.asarray(value, float))) else value
+def _without_zero_decimals(text: str) -> str:
+    """A column of whole numbers with a blank among them comes out of pandas as 1.0, 2.0."""
+    return re.sub(r"\.0*$", "", text)
+
+
+def _first_rows(values: Any) -> dict[Any, int]:
+    """Return the first row that has each label. Of an array of numbers, only the highest matters."""
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
+        return (
+            {int(values.max()): int(np.unravel_index(values.argmax(), values.shape)[0])}
+            if values.size
+            else {}
+        )
+    first_rows: dict[Any, int] = {}
+    for row, value in enumerate(values):
+        for label in _labels_in(value):
+            first_rows.setdefault(label, row)
+    return first_rows
 
 
 def _labels_in(value: Any) -> list[Any]:

@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from imgparquet._build.chunk import Chunk, RowNames, evened
 from imgparquet._build.inference import Blueprint, Observation, unify
 from imgparquet._digests.captured import contents_digest
 from imgparquet._edit.keys import Matched, match_table
-from imgparquet._edit.typed import cells_as_values, with_class_numbers
+from imgparquet._edit.typed import cells_as_values, with_class_numbers, with_decimals_rounded
+from imgparquet._format.manifest import DataFile
 from imgparquet._read.dataset import Dataset, view_of
 from imgparquet._read.views import View
 from imgparquet._schema.dtypes import kind_of
@@ -44,6 +46,10 @@ class Assignment:
         part = slice(*self.rows.searchsorted([start, stop]).tolist())
         columns = {name: _taken(values, part) for name, values in self.columns.items()}
         return Assignment(self.rows[part] - start, columns, self.wheres[part])
+
+    def by_row_group(self, file: DataFile) -> Iterator["Assignment"]:
+        """Divide the part for one file."""
+        return starmap(self.between, pairwise(accumulate(file.row_groups, initial=0)))
 
     def chunks(self, name: str) -> Iterator[Chunk]:
         values = self.columns[name]
@@ -112,12 +118,16 @@ def check_new_names(names: Sequence[Any], fields: Mapping[str, UnischemaField]) 
 
 def _mapping(values: Any, taker: str) -> Mapping[Any, Any]:
     if not isinstance(values, Mapping) or not values:
-        function = ", a function of a batch" * (taker == "add_columns")
+        function = ", a function of a batch" if taker == "add_columns" else ""
         raise OptionError(
             f"{taker} takes a dict from columns to values{function}, or a table together with on=, as in "
-            f'on="path". It was given {reprlib.repr(values)}.'
+            f'on="path". It was given {_shown(values)}.'
         )
     return values
+
+
+def _shown(value: Any) -> str:
+    return reprlib.repr(value) if isinstance(value, str | Mapping | set) else f"a {type(value).__name__}"
 
 
 def _existing(name: Any, fields: Mapping[str, UnischemaField]) -> UnischemaField:
@@ -200,11 +210,9 @@ def _taken(values: Any, which: slice | list[int]) -> Any:
         return replace(values, rows=_taken(values.rows, which))
     if isinstance(values, Same):
         return values
-    return (
-        values[which]
-        if isinstance(which, slice) or isinstance(values, np.ndarray)
-        else [values[n] for n in which]
-    )
+    if isinstance(which, slice) or isinstance(values, np.ndarray):
+        return values[which]
+    return [values[n] for n in which]
 
 
 def _one_or_each(value: Any, field: UnischemaField | None) -> Any:
@@ -212,8 +220,9 @@ def _one_or_each(value: Any, field: UnischemaField | None) -> Any:
     if isinstance(value, Same):
         return value
     if isinstance(value, Mapping | set | frozenset) or callable(value):
+        advice = " A function of a batch goes to add_columns in place of the dict." if callable(value) else ""
         raise OptionError(
-            f"{reprlib.repr(value)} cannot be stored. Give one value, or a list or array of them."
+            f"Give one value, or a list or array of them: {_shown(value)} cannot be stored.{advice}"
         )
     if hasattr(value, "isna") and value.ndim == 1:  # pandas's; a Series's index plays no part
         is_plain = isinstance(value.dtype, np.dtype) and value.dtype.kind != "O"
@@ -246,16 +255,16 @@ def _depth(value: Any, field: UnischemaField) -> int:
 def _fitted(field: UnischemaField, values: Any, wheres: RowNames) -> tuple[UnischemaField, Any]:
     if isinstance(values, StoredColumn):
         return field, values
-    listed = [values.value] if isinstance(values, Same) else values
-    names = ["the new value"] if isinstance(values, Same) else wheres
-    if not field.nullable and isinstance(listed, list):
-        for row in (row for row, value in enumerate(listed) if value is None):
+    is_same = isinstance(values, Same)
+    listed, names = ([values.value], ["the new value"]) if is_same else (values, wheres)
+    for row, value in enumerate(listed if isinstance(listed, list) and not field.nullable else ()):
+        if value is None:
             raise SchemaError(
                 f"{printable(names[row])} has no value for {field.name!r}, which cannot be null. "
                 "Nothing was changed. Give it a value, or leave that row out."
             )
-    field, listed = with_class_numbers(field, listed, names)
-    return field, Same(listed[0]) if isinstance(values, Same) else listed
+    field, listed = with_class_numbers(field, with_decimals_rounded(field, listed), names)
+    return field, Same(listed[0]) if is_same else listed
 
 
 def _new_field(name: str, assignment: Assignment, hint: Hint) -> UnischemaField:

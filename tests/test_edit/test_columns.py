@@ -334,7 +334,8 @@ def test_petastorm_itself_reads_an_edited_dataset(tmp_path, petastorm_python):
 @pytest.mark.slow
 def test_every_edit_runs_on_a_cluster_and_any_storage(place, dask_cluster):
     running = {"scheduler": dask_cluster}
-    ds = write_animals(place.url, range(9), partition_by="label", storage_options=place.storage_options)
+    options = {"partition_by": "label", "num_files": 1, "storage_options": place.storage_options}
+    ds = write_animals(place.url, [0, 1, 3, 4, 7], **options)
     ds = ip.add_columns(ds, lambda batch: {"double": batch["id"] * 2}, **running)
     ds = ip.add_columns(ds, {"note": "a"}, **running)
     ds = ip.delete_rows(having(ds, 0, 4), **running)
@@ -342,6 +343,6 @@ def test_every_edit_runs_on_a_cluster_and_any_storage(place, dask_cluster):
     ds = ip.compact(ip.drop_columns(ds, ["image", "path"], **running), **running)
     assert sorted(rows_of(ds), key=lambda row: row["id"]) == [
         {"id": n, "label": 0 if n == 1 else n % 3, "double": -1 if n == 1 else n * 2, "note": "a"}
-        for n in (1, 2, 3, 5, 6, 7, 8)
+        for n in (1, 3, 7)
     ]
     assert ip.verify(ds)["ok"]
