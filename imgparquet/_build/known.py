@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 from imgparquet._build.chunk import Chunk, Doubt, Rejection, RowNames
 from imgparquet._build.steps import Step, has_map
 from imgparquet._digests.fingerprint import digest
-from imgparquet._format.keys import deleted_hashes, hash_keys
+from imgparquet._format.keys import KEY_HASH, deleted_hashes, hash_keys
 from imgparquet._format.manifest import Manifest
 from imgparquet._format.records import stamped_rejections_of
 from imgparquet._format.snapshot import Snapshot
@@ -28,7 +28,6 @@ from imgparquet.errors import ColumnError
 StampsOf = Callable[[Collection[str]], dict[str, str]]
 StampsIn = Callable[[Any, Collection[str]], dict[str, str]]  # the same, for the inputs of one slice
 
-_HASH = np.dtype("S16")
 _PATH_CHANGED = (
     "a function changed its path, but skip_existing left files out by the paths that they were listed with"
 )
@@ -54,7 +53,7 @@ class Known:
         stored = as_stored(self.field, values, wheres or RowNames(range(len(values))))
         found = np.zeros(len(stored), bool)
         if len(self.hashes):
-            hashes = np.frombuffer(hash_keys(self.hashed_for, self.column, stored), _HASH)
+            hashes = np.frombuffer(hash_keys(self.hashed_for, self.column, stored), KEY_HASH)
             nearest = self.hashes.take(self.hashes.searchsorted(hashes), mode="clip")
             found[np.array([key is not None for key in stored], bool)] = nearest == hashes
         return found
@@ -70,17 +69,16 @@ class Known:
 
     def before_functions(self) -> "Known":
         """Return what a listing may go by. A function may make any column anew, but seldom changes `path`."""
-        return (
-            self
-            if self.column == "path" or not has_map(self.steps)
-            else replace(self, hashes=self.hashes[:0])
-        )
+        if self.column == "path" or not has_map(self.steps):
+            return self
+        return replace(self, hashes=self.hashes[:0])
 
     def for_tasks(self) -> "Known":
         """Return no more than `holds` needs."""
         return replace(self, rejected={}, steps=())
 
     def without_keys(self) -> "Known":
+        """Return no more than `is_on_record` needs."""
         return replace(self, hashes=self.hashes[:0], steps=())
 
     def as_last_step(self, *, listed_paths_were_skipped: bool) -> Step:
@@ -112,7 +110,7 @@ def known_to(folder: Folder, snapshot: Snapshot, column: str, steps: Sequence[St
     whole = view_of(dataset_of(folder, snapshot))
     field = key_field(whole.source.schema, column)
     held = [hash_keys(snapshot, column, values) for _, values in scan_column(whole, column)]
-    hashes = np.frombuffer(b"".join([*held, deleted_hashes(folder, snapshot)]), _HASH)
+    hashes = np.frombuffer(b"".join([*held, deleted_hashes(folder, snapshot)]), KEY_HASH)
     rejected: dict[Rejection, set[str | None]] = {}
     for entry in stamped_rejections_of(folder, snapshot.builds):
         rejected.setdefault(Rejection(entry["path"], entry["reason"]), set()).add(entry.get("stamp"))
@@ -132,8 +130,8 @@ def same_keys_added(
     whole = dataset_of(folder, newest)
     since = whole.subset(newest.row_ids(np.arange(newest.rows)) >= (base.next_row_id if base else 0))
     for _, keys in scan_column(view_of(since), column):
-        for key in (key for key in keys if not marks.isdisjoint(marks_of([key]))):
-            return f"another writer has added some of the same rows, such as {key!r}"
+        if same := [key for key in keys if not marks.isdisjoint(marks_of([key]))]:
+            return f"another writer has added some of the same rows, such as {same[0]!r}"
     return None
 
 

@@ -1,5 +1,6 @@
 """`imgparquet delete`, `update`, `add-columns`, `drop-columns` and `compact`."""
 
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ import click
 from imgparquet._cli import console
 from imgparquet._cli.console import print_json, print_table, say, size_text
 from imgparquet._text import composed, counted, some_of
+from imgparquet.errors import ImgParquetWarning, OptionError
 
 if TYPE_CHECKING:
     from imgparquet._edit.proposal import Proposal
@@ -15,6 +17,14 @@ if TYPE_CHECKING:
 
 _EXAMPLE_ROWS = 10
 _FINDINGS = ("duplicates", "conflicting_labels", "blank", "near_duplicates", "shared", "near_shared")
+# What is said of each operation: in a dry run, and once it is done.
+_VERBS = {
+    "delete": ("delete", "Deleted"),
+    "purge": ("purge", "Purged"),
+    "update": ("update", "Updated"),
+    "drop_columns": ("drop", "Dropped"),
+    "compact": ("compact", "Compacted"),
+}
 
 _where = click.option(
     "--where",
@@ -86,16 +96,16 @@ def delete(
     if (finding in ("shared", "near_shared")) != (against is not None):
         raise click.UsageError("--against URL goes with --finding shared or near_shared, and both need it.")
     key = _key_column(table, on)
-    ds = _open(url, where, flags, snapshot)
+    ds = _picked(_open(url, flags, snapshot), where, is_only_choice=table is None and finding is None)
     ds = rows_in_table(ds, table, key) if key else ds
     if finding:
         from imgparquet._explore.mending import rows_to_delete
 
-        other = None if against is None else _open(against, (), flags)
+        other = None if against is None else _open(against, flags)
         ds = ds.subset(
             rows_to_delete(ds, finding, other, scheduler=flags["scheduler"], workers=flags["workers"])
         )
-    _conclude(propose_delete(ds, purge), "purge" if purge else "delete", counted(len(ds), "row"), flags)
+    _conclude(propose_delete(ds, purge), counted(len(ds), "row"), flags)
     if purge and not len(ds):
         say(
             "Earlier snapshots were not searched. To purge rows that are already deleted, add --snapshot.",
@@ -132,19 +142,17 @@ def update(
       imgparquet update train/ --where path=cat/001.jpg --set label=dog
       imgparquet update train/ --table corrections.csv
     """
-    from imgparquet._edit.rows import propose_update
+    from imgparquet._edit.rows import check_values, propose_update
 
     if bool(settings) == (table is not None):
         raise click.UsageError("Give the new values with either --set COLUMN=VALUE or --table.")
     if settings and not where:
         raise click.UsageError("Say which rows to update, with --where.")
-    key, ds = _key_column(table, on), _open(url, where, flags)
+    key, ds = _key_column(table, on), _picked(_open(url, flags), where)
     proposal = propose_update(ds, table if key else _parse_settings(ds, settings), key)
     if flags["dry_run"]:
-        from imgparquet._edit.rows import check_values
-
         check_values(proposal)
-    _conclude(proposal, "update", counted(proposal.rows, "row"), flags)
+    _conclude(proposal, counted(proposal.rows, "row"), flags)
 
 
 @click.command("add-columns")
@@ -156,7 +164,7 @@ def add_columns(url: str, table: str, on: str | None, **flags: Any) -> None:
     """Add a table's columns, without rewriting the images. Rows that it leaves out get null."""
     from imgparquet._edit import columns
 
-    before = _open(url, (), flags)
+    before = _open(url, flags)
     running = {name: flags[name] for name in ("scheduler", "workers", "progress")}
     after = columns.add_columns(before, table, on=_key_column(table, on), **running)
     names = [name for name in after.schema.fields if name not in before.schema.fields]
@@ -175,11 +183,11 @@ def drop_columns(url: str, columns: tuple[str, ...], **flags: Any) -> None:
     """Drop columns. Unless they were added since the last compact, every file is rewritten."""
     from imgparquet._edit.columns import propose_drop
 
-    ds = _open(url, (), flags)
+    ds = _open(url, flags)
     names = [
         name for given in columns for name in ([given] if given in ds.schema.fields else given.split(","))
     ]
-    _conclude(propose_drop(ds, names), "drop", some_of(names, 20), flags)
+    _conclude(propose_drop(ds, names), some_of(names, 20), flags)
 
 
 @click.command()
@@ -190,9 +198,9 @@ def compact(url: str, **flags: Any) -> None:
     """Merge small files, and fold added columns into them, where other tools see them."""
     from imgparquet._edit.compact import propose_compaction
 
-    proposal = propose_compaction(_open(url, (), flags))
+    proposal = propose_compaction(_open(url, flags))
     what = f"{counted(len(proposal.touched), 'file')} into {len(proposal.parts):,}"
-    _conclude(proposal, "compact", what, flags)
+    _conclude(proposal, what, flags)
 
 
 def _key_column(table: str | None, on: str | None) -> str | None:
@@ -201,15 +209,34 @@ def _key_column(table: str | None, on: str | None) -> str | None:
     return None if table is None else on or "path"
 
 
-def _open(url: str, where: tuple[str, ...], flags: dict[str, Any], snapshot: Any = None) -> "Dataset":
-    from imgparquet._cli.where import parse_condition
+def _open(url: str, flags: dict[str, Any], snapshot: Any = None) -> "Dataset":
     from imgparquet._read.dataset import open_dataset
 
-    ds = open_dataset(url, snapshot=snapshot, storage_options=flags["storage_options"])
-    return ds.where([parse_condition(ds.schema, text) for text in where]) if where else ds
+    return open_dataset(url, snapshot=snapshot, storage_options=flags["storage_options"])
+
+
+def _picked(ds: "Dataset", where: tuple[str, ...], *, is_only_choice: bool = False) -> "Dataset":
+    """A slip in a filter with != picks too many rows, where any other picks none."""
+    from imgparquet._cli.where import parse_condition
+
+    conditions = [parse_condition(ds.schema, text) for text in where]
+    view = ds.where(conditions) if conditions else ds
+    for text, (column, operator, _) in zip(where, conditions, strict=True):
+        if operator != "not in":
+            continue
+        if is_only_choice and len(view) == len(ds) > 0:
+            raise OptionError(
+                f"The filter {text!r} spares none of the {counted(len(ds), 'row')}, so nothing was deleted. "
+                "Values are compared whole, without wildcards. To replace all rows, use build --overwrite."
+            )
+        if ds.schema.fields[column].nullable and (nulls := len(view.where([(column, "in", [None])]))):
+            message = f"The filter {text!r} also picks {counted(nulls, 'row')} with no {column}."
+            warnings.warn(message, ImgParquetWarning, stacklevel=1)
+    return view
 
 
 def _parse_settings(ds: "Dataset", settings: tuple[str, ...]) -> dict[str, Any]:
+    from imgparquet._cli.where import unquoted
     from imgparquet._edit.typed import value_of_text
     from imgparquet._edit.values import Same
 
@@ -218,14 +245,15 @@ def _parse_settings(ds: "Dataset", settings: tuple[str, ...]) -> dict[str, Any]:
         name, equals, text = (part.strip() for part in setting.partition("="))
         if not equals or name in values:
             raise click.UsageError(f"--set takes COLUMN=VALUE, once for each column, not {setting!r}.")
-        if field := ds.schema.fields.get(name):  # the update explains any other name
+        if field := ds.schema.fields.get(name):
             classes = set(map(composed, field.classes or ()))
-            values[name] = Same(value_of_text(field, text, f"--set {name}", classes))
-        values.setdefault(name, text)
+            values[name] = Same(value_of_text(field, unquoted(text), f"--set {name}", classes))
+        else:
+            values[name] = text  # the update says which columns there are
     return values
 
 
-def _conclude(proposal: "Proposal", verb: str, what: str, flags: dict[str, Any]) -> None:
+def _conclude(proposal: "Proposal", what: str, flags: dict[str, Any]) -> None:
     from imgparquet._edit.proposal import carry_out
 
     view, dry_run = proposal.view, flags["dry_run"]
@@ -244,23 +272,25 @@ def _conclude(proposal: "Proposal", verb: str, what: str, flags: dict[str, Any])
     }
     if flags["as_json"]:
         print_json(facts)
-        return
-    if proposal.changes_nothing:
-        why = "There is nothing to merge or fold in" if verb == "compact" else "No row matches"
+    elif proposal.changes_nothing:
+        why = "There is nothing to merge or fold in" if proposal.name == "compact" else "No row matches"
         say(f"{why}, so {facts['url']} stays as it is.")
-        return
-    if dry_run:
+    else:
+        _print_outcome(proposal, what, facts)
+
+
+def _print_outcome(proposal: "Proposal", what: str, facts: dict[str, Any]) -> None:
+    verb, done = _VERBS[proposal.name]
+    if facts["dry_run"]:
         say(f"Would {verb} {what} in {facts['url']}")
     else:
-        done = {"drop": "Dropped"}.get(verb) or f"{verb.removesuffix('e').capitalize()}ed"
         say(f"{done} {what} in {facts['url']}, as snapshot {facts['snapshot']}.")
-    lines = [("replaces", f"{size_text(facts['bytes'])} in {counted(facts['files'], 'file')}")]
+    lines = []
+    if facts["bytes"]:
+        lines.append(("replaces", f"{size_text(facts['bytes'])} in {counted(facts['files'], 'file')}"))
     lines += [("new classes", some_of(names, 20)) for names in facts["new_classes"].values()]
-    lines += [("ends snapshots", some_of(facts["ended_snapshots"], 20))] * bool(facts["ended_snapshots"])
-    if (
-        dry_run
-        and verb in ("delete", "purge", "update")
-        and (examples := proposal.examples(_EXAMPLE_ROWS + 1))
-    ):
-        lines.append(("rows", some_of(examples, _EXAMPLE_ROWS)))
+    if facts["ended_snapshots"]:
+        lines.append(("ends snapshots", some_of(facts["ended_snapshots"], 20)))
+    if facts["dry_run"] and verb in ("delete", "purge", "update") and len(proposal.view.rows):
+        lines.append(("rows", some_of(proposal.examples(_EXAMPLE_ROWS + 1), _EXAMPLE_ROWS)))
     print_table(lines, indent=2)

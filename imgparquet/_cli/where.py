@@ -2,12 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
-from decimal import Decimal
 from typing import Any
 
-import numpy as np
-
+from imgparquet._edit.typed import PARSERS
 from imgparquet._read.filters import no_such_class
 from imgparquet._schema.dtypes import dtype_name, kind_of
 from imgparquet._schema.roles import class_names
@@ -16,14 +13,8 @@ from imgparquet._text import some_of
 from imgparquet.errors import ColumnError, OptionError
 
 _CONDITION = re.compile(r"(.+?)(==|!=|<=|>=|=|<|>|\snot\s+in\s|\sin\s|\scontains\s)(.*)", re.DOTALL)
-_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
-_PARSERS: dict[str, Callable[[str], Any]] = {
-    "b": lambda text: _BOOLEANS[text.lower()],
-    "U": str,
-    "S": str.encode,
-    "M": np.datetime64,
-    "O": Decimal,
-}
+_FURTHER_CONDITION = re.compile(r"(?:\s(?:and|or)\s|\s[&|]+|[,;])\s*(\w+)\s*(?:[=<>]|!=)", re.IGNORECASE)
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
 
 
 def parse_condition(schema: Unischema, text: str) -> tuple[str, str, Any]:
@@ -37,6 +28,14 @@ def parse_condition(schema: Unischema, text: str) -> tuple[str, str, Any]:
     field = schema.fields.get(name) or next((f for f in schema.fields.values() if _same(f.name, name)), None)
     if field is None:
         raise ColumnError(f"The filter {text!r} names no column. There are {some_of(schema.fields, 20)}.")
+    # As one value of text, `split!=val and label=cat` would pick every row.
+    if not _is_one_value(field, wanted) and any(
+        word in schema.fields for word in _FURTHER_CONDITION.findall(wanted)
+    ):
+        raise OptionError(
+            f"{text!r} looks like several filters. Give each its own --where, and rows must pass them all. "
+            "If it is one, put its value in quotes."
+        )
     if operator == "contains" or (operator in ("=", "==") and len(field.shape) == 1):
         labels = _values(field, wanted)
         # Classes that share a name are all found by that name.
@@ -45,21 +44,29 @@ def parse_condition(schema: Unischema, text: str) -> tuple[str, str, Any]:
         return field.name, operator, _values(field, wanted)[0]
     if operator.endswith("in"):
         wanted = wanted.strip("()[]")
-    # A name may itself hold a comma, as ImageNet's do.
-    is_one = re.fullmatch(r"""'[^']*'|"[^"]*\"""", wanted) or _labels_named(field, wanted)
-    values = [value for part in ([wanted] if is_one else wanted.split(",")) for value in _values(field, part)]
+    parts = [wanted] if _is_one_value(field, wanted) else wanted.split(",")
+    values = [value for part in parts for value in _values(field, part)]
     return field.name, "not in" if operator in ("!=", "not in") else "in", values
 
 
+def unquoted(text: str) -> str:
+    return re.sub(r"""^(['"])(.*)\1$""", r"\2", text.strip())
+
+
+def _is_one_value(field: UnischemaField, text: str) -> bool:
+    """A class name may itself hold a comma, as ImageNet's do."""
+    return bool(_QUOTED.fullmatch(text) or _labels_named(field, text))
+
+
 def _values(field: UnischemaField, text: str) -> list[Any]:
-    text = re.sub(r"""^(['"])(.*)\1$""", r"\2", text.strip())
+    text = unquoted(text)
     if labels := _labels_named(field, text):
         return labels
     kind = kind_of(field.numpy_dtype)
     try:
         if kind in "iuf":
             return [int(text) if re.fullmatch(r"[+-]?\d+", text) else float(text)]
-        return [_PARSERS[kind](text)]
+        return [PARSERS[kind](text)]
     except (ValueError, KeyError, ArithmeticError):
         if field.classes:
             raise no_such_class(field, text) from None

@@ -18,6 +18,11 @@ _IN_A_STORE = re.compile(
 
 
 def editable_view(ds: Any, taker: str) -> View:
+    if isinstance(ds, dict):
+        raise OptionError(
+            f"{taker} takes a Dataset, and indexing one gives a dict of values. "
+            "For a view of some rows, use ds.subset(indices) or ds.where(filters)."
+        )
     view = view_of(checked_dataset(ds, taker))
     folder, snapshot = view.folder, view.snapshot
     copy = "write_dataset(from_dataset(ds, keep_encoded=True), url)"
@@ -60,9 +65,8 @@ def folder_of(ds: Any, taker: str, storage_options: StorageOptions) -> Folder:
 
 def _is_in_a_store(folder: Folder) -> bool:
     local = folder.local_path()
-    if not (
-        match := _IN_A_STORE.fullmatch(os.path.realpath(local).replace(os.sep, "/") if local else folder.url)
-    ):
+    url = os.path.realpath(local).replace(os.sep, "/") if local else folder.url
+    if not (match := _IN_A_STORE.fullmatch(url)):
         return False
     store = open_folder(match["store"], folder.options)
     with suppress(StorageError):  # the folders above may be closed to this user

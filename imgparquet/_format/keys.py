@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from hashlib import blake2b
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,12 @@ from imgparquet._format.snapshot import Snapshot
 from imgparquet._fs.folder import Folder
 from imgparquet.errors import DamagedDatasetError, NotFoundError
 
-_HASH = np.dtype("S16")
+KEY_HASH = np.dtype("S16")
 
 
 def hash_keys(base: Snapshot, column: str, values: Iterable[Any]) -> bytes:
     """Return the hashes end to end, for an edit of `base`. Values are text, bytes or integers; None is left out."""
-    begun = blake2b(f"{base.salt}\0{column}\0".encode(errors="surrogatepass"), digest_size=_HASH.itemsize)
+    begun = blake2b(f"{base.salt}\0{column}\0".encode(errors="surrogatepass"), digest_size=KEY_HASH.itemsize)
 
     def hashed(value: Any) -> bytes:
         digest = begun.copy()
@@ -35,9 +36,14 @@ def deleted_hashes(folder: Folder, snapshot: Snapshot) -> bytes:
     return b"".join(folder.each(lambda file: read_keys(folder, file), files))
 
 
+def deleted_among(folder: Folder, snapshot: Snapshot, column: str, keys: list[str]) -> set[str]:
+    hashes = np.frombuffer(hash_keys(snapshot, column, keys), KEY_HASH)
+    return set(compress(keys, np.isin(hashes, np.frombuffer(deleted_hashes(folder, snapshot), KEY_HASH))))
+
+
 def keys_to_store(hashes: bytes) -> bytes:
     """Sort them, so that their order says nothing."""
-    return np.unique(np.frombuffer(hashes, _HASH)).tobytes()
+    return np.unique(np.frombuffer(hashes, KEY_HASH)).tobytes()
 
 
 def read_keys(folder: Folder, file: KeyFile) -> bytes:

@@ -26,6 +26,28 @@ def test_delete_takes_filters_or_a_list(url, tmp_path):
     assert "No row matches" in run("delete", url, "--where", "id=1").stdout
 
 
+def test_a_list_needs_no_header_and_its_first_key_is_never_taken_for_one(url, tmp_path):
+    (keys := tmp_path / "keys.txt").write_text("4\n5\n")
+    assert "Deleted 2 rows" in run("delete", url, "--table", keys, "--on=id").stdout
+    run("update", url, "--where=id=1", "--set=path=scan")
+    keys.write_text("scan\n002.jpg\n003.jpg\n")
+    assert "looks like a header but is the path" in run("delete", url, "--table", keys, status=1).stderr
+
+
+def test_a_list_that_is_run_twice_deletes_no_namesake(url, tmp_path):
+    run("update", url, "--where=id=1", "--set=path=other/002.jpg")
+    (keys := tmp_path / "keys.txt").write_text("002.jpg\n")
+    run("delete", url, "--table", keys)
+    assert "no row" in run("delete", url, "--table", keys, status=1).stderr
+    assert column(ip.open_dataset(url), "id")[:3] == [0, 1, 3]
+
+
+def test_a_filter_says_that_it_picks_nulls_too(url):
+    ip.add_columns(ip.open_dataset(url).subset([0, 1]), {"checked": [True, False]})
+    result = run("delete", url, "--where=checked!=true", "--dry-run")
+    assert "Would delete 23 rows" in result.stdout and "also picks 22 rows with no checked" in result.stderr
+
+
 def test_delete_purges_rows_that_were_deleted_before(url):
     run("delete", url, "--where=id=5")
     assert "add --snapshot" in run("delete", url, "--where=id=5", "--purge").stderr
@@ -34,7 +56,7 @@ def test_delete_purges_rows_that_were_deleted_before(url):
 
 
 def test_update_takes_values_or_a_table(url, tmp_path):
-    said = run("update", url, "--where=id=1,2", "--set", "label=fox", "--set", "path = 007").stdout
+    said = run("update", url, "--where=id=1,2", "--set", "label='fox'", "--set", "path = 007").stdout
     assert "Updated 2 rows" in said and "new classes  'fox'" in said
     (tmp_path / "fixes.csv").write_text("path,label\n004.jpg,fox\n")
     run("update", url, "--table", tmp_path / "fixes.csv")
@@ -79,6 +101,9 @@ def test_a_dry_run_says_what_would_happen_and_changes_nothing(url, words, said):
         (["delete"], 2, "Say which rows"),
         (["delete", "--purge"], 2, "Say which rows"),
         (["delete", "--where="], 1, "is not a filter"),
+        (["delete", "--where=path!=00*.jpg"], 1, "spares none of the 24 rows"),
+        (["delete", "--where=label=cat", "--where=path!=000.jpg AND id<5"], 1, "several filters"),
+        (["delete", "--where=path!=000.jpg,id<5"], 1, "several filters"),
         (["delete", "--where=id=1", "--on=id"], 2, "needs --table"),
         (["update", "--set=label=cat"], 2, "Say which rows"),
         (["update", "--where=id=1"], 2, "either --set"),

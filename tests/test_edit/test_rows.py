@@ -267,6 +267,15 @@ def test_a_text_file_is_read_as_the_types_of_the_columns(tmp_path):
     }
 
 
+def test_pythons_floats_become_the_nearest_float32_and_numpys_must_fit(tmp_path):
+    ds = write([{"score": np.float32(0), "box": np.zeros(2, np.float32)}] * 2, tmp_path)
+    ds = ip.update_rows(ds, {"score": [0.1, 2], "box": (0.2, 1)})
+    assert rows_of(ds)[0] == {"score": plain(np.float32(0.1)), "box": plain(np.float32([0.2, 1]))}
+    for value in (np.float64(0.1), np.array([0.1, 0.2]), 1e39, 2**24 + 1):
+        with pytest.raises(SchemaError, match="A cast would change it"):
+            ip.update_rows(ds, {"score": value})
+
+
 def test_a_key_that_is_a_whole_path_fits_no_other(tmp_path):
     ds = write(
         [{"path": path, "n": 0} for path in ("a/1.jpg", "b/a/1.jpg", "1.jpg", "c/2.jpg")], tmp_path / "ds"
@@ -315,7 +324,7 @@ def test_a_value_that_does_not_fit_changes_nothing(ds, values, error, message):
         ("label,id\n1,5", "label", SourceError, "line 2: the key '1' fits 8 rows"),
         ("path,id\n001.jpg,1\n001.jpg,2", "path", SourceError, "lines 2 and 3: .* rows that differ"),
         ("path,id\n001.jpg,1\n,2", "path", SourceError, "line 3: the key is blank"),
-        ("path,id\n001.jpg,1\n002.jpg,x", "path", SchemaError, "line 3: 'id' holds int64 .* 'x'"),
+        ("path,id\n001.jpg,1\n002.jpg,x", "path", SchemaError, "line 3: 'id' holds int64, and 'x'"),
         ("path,id\n001.jpg,1\n002.jpg,1.5", "path", SchemaError, "line 3 has 1.5"),
         ("path,label\n001.jpg,cat\n002.jpg,", "path", SchemaError, "line 3 has no value for 'label'"),
         ("path,colour\n001.jpg,red", "path", ColumnError, "'colour' .* is none of the dataset's"),
@@ -403,6 +412,7 @@ def test_what_is_not_ours_to_edit_is_refused_with_advice(ds, tmp_path, edit):
         (ip.open_dataset(stored.url), "version"),
         (ip.concat([ds, ds]), "concat"),
         (ds.url, "open_dataset"),
+        (ds[:2], "subset"),
     ]:
         with pytest.raises(ip.ImgParquetError, match=advice):
             EDITS[edit](refused)
