@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from imgparquet._build.chunk import Chunk, RowNames, evened
 from imgparquet._build.inference import Blueprint, Observation, unify
@@ -14,7 +13,14 @@ from imgparquet._build.steps import function_failure
 from imgparquet._build.task import Receipt, hand_in
 from imgparquet._dask.tasks import stop_requested
 from imgparquet._edit.cells import FileCells, encoded, nulls, spliced, table_of
-from imgparquet._edit.rewrite import EditJob, side_stager, with_side, write_data_file, write_side_file
+from imgparquet._edit.rewrite import (
+    EditJob,
+    GroupCells,
+    side_stager,
+    with_side,
+    write_data_file,
+    write_side_file,
+)
 from imgparquet._edit.values import Assignment, check_new_names
 from imgparquet._format.manifest import DataFile
 from imgparquet._read.dataset import Dataset
@@ -95,7 +101,7 @@ def settle_values(job: EditJob, index: int, pieces: list[DataFile]) -> Receipt:
 
 def _staged_columns(
     job: EditJob, file: DataFile, pieces: list[DataFile], fields: list[UnischemaField]
-) -> Iterator[dict[str, pa.ChunkedArray]]:
+) -> Iterator[GroupCells]:
     reader = StagedReader(job.workspace)
     for piece in pieces:
         for number in range(len(piece.row_groups)):
@@ -110,7 +116,7 @@ def _staged_columns(
 
 def _row_group(
     fields: list[UnischemaField], count: int, rows: np.ndarray, chunks_of: Callable[[str], Any]
-) -> dict[str, pa.ChunkedArray]:
+) -> GroupCells:
     """Return `count` rows, of which `rows` have values and the others null."""
     if stop_requested():
         raise InterruptedError

@@ -22,7 +22,7 @@ from imgparquet._schema.unischema import Unischema, UnischemaField
 _MAX_MOVING_BYTES = 256 * 2**20
 _DEFAULT_ROW_GROUP_BYTES = DEFAULT_ROW_GROUP_MB * 2**20
 
-Columns = dict[str, pa.ChunkedArray]  # the encoded cells of a row group
+GroupCells = dict[str, pa.ChunkedArray]  # the encoded cells of a row group
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ def update_file(job: EditJob, index: int, assignment: Assignment) -> Receipt:
     return hand_in(job.workspace, f"write-{index}", Receipt.of([updated]))
 
 
-def write_data_file(job: EditJob, file: DataFile, cells: FileCells, groups: Iterable[Columns]) -> DataFile:
+def write_data_file(job: EditJob, file: DataFile, cells: FileCells, groups: Iterable[GroupCells]) -> DataFile:
     """Stage a file in place of another, with the same rows in the same row groups."""
     output = _Output(job, cells.compression)
     with output.stager:
@@ -146,7 +146,7 @@ def write_data_file(job: EditJob, file: DataFile, cells: FileCells, groups: Iter
 
 
 def write_side_file(
-    job: EditJob, cells: FileCells, fields: list[UnischemaField], groups: Iterable[Columns]
+    job: EditJob, cells: FileCells, fields: list[UnischemaField], groups: Iterable[GroupCells]
 ) -> DataFile:
     with side_stager(job.workspace, cells.compression) as stager:
         stager.open(Unischema(job.schema.name, fields))
@@ -191,7 +191,7 @@ def _destinations(job: EditJob, file: DataFile, assignment: Assignment) -> dict[
 
 def _updated_groups(
     file: DataFile, cells: FileCells, fields: list[UnischemaField], assignment: Assignment
-) -> Iterator[Columns]:
+) -> Iterator[GroupCells]:
     for columns, own in zip(cells.row_groups(fields), assignment.by_row_group(file), strict=True):
         for field in fields:
             if len(own.rows) and field.name in own.columns:
@@ -239,5 +239,5 @@ def _update_and_move(
     return staying.files + leaving.files
 
 
-def _rows_of(job: EditJob, columns: Columns, rows: np.ndarray) -> pa.Table:
+def _rows_of(job: EditJob, columns: GroupCells, rows: np.ndarray) -> pa.Table:
     return table_of(job.fields, {name: picked(cells, rows) for name, cells in columns.items()})
