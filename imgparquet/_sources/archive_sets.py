@@ -8,24 +8,21 @@ from itertools import accumulate
 from typing import Any
 
 from imgparquet._fs.names import ARCHIVE_SUFFIX, is_archive, is_image
-from imgparquet._sources.archives import list_archive
-from imgparquet._sources.fetching import Fetched, File, FileFetcher, Found, prefetched
+from imgparquet._sources.archives import RangeFetcher, list_archive
+from imgparquet._sources.fetching import Fetched, File, Found
 
 
 @dataclass(frozen=True)
-class _SetFetcher(FileFetcher):
+class _SetFetcher(RangeFetcher):
     """A file's offset counts from the start of the first archive, as though all lay end to end."""
 
     members: tuple[Any, ...]  # the fetcher of each archive
     starts: tuple[int, ...]
     fields = File._fields
 
-    def fetch(self, files: Sequence[File]) -> Iterator[Fetched]:
-        def read(file: File) -> Fetched:
-            member, inner = self._locate(file)
-            return self.members[member].read(inner)
-
-        return map(read, files) if self.folder.local_path() else prefetched(read, files)
+    def read(self, file: File) -> Fetched:
+        member, inner = self._locate(file)
+        return self.members[member].read(inner)
 
     def _locate(self, file: File) -> tuple[int, File]:
         member = bisect_right(self.starts, file.offset) - 1
@@ -48,9 +45,9 @@ class _StreamSetFetcher(_SetFetcher):
 
 
 def list_archives(archives: Found, levels: int) -> tuple[Found, int]:
-    """List the files in the archives among `archives`. `levels` folders of each path have a meaning.
+    """List the files in the archives among `archives`. The first `levels` folders of a path have a meaning.
 
-    Also return how many have one in the result.
+    Also return how many folders must be kept in the new paths, which may have gained an archive's name.
     """
     base = archives.fetcher.folder
     files = sorted(file for file in archives.files if is_archive(file.name))

@@ -18,7 +18,16 @@ from zipfile import ZipInfo
 from imgparquet._fs.compression import DAMAGE, decompressed, is_compressed
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.ranges import RangeFile
-from imgparquet._sources.fetching import Fetched, File, FileFetcher, Found, path_of, prefetched, to_name
+from imgparquet._sources.fetching import (
+    Fetched,
+    File,
+    FileFetcher,
+    Found,
+    path_of,
+    prefetched,
+    read_exactly,
+    to_name,
+)
 from imgparquet.errors import ImageError, ImgParquetError, SourceError
 
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
@@ -61,23 +70,25 @@ def list_archive(archive: Folder, size: int) -> Found:
 
 
 @dataclass(frozen=True)
-class _TarFetcher(FileFetcher):
+class RangeFetcher(FileFetcher):
+    """Reads each file by its offset, as in a plain tar."""
+
     fields: ClassVar[tuple[str, ...]] = File._fields[:3]
 
     def fetch(self, files: Sequence[File]) -> Iterator[Fetched]:
         return map(self.read, files) if self.folder.local_path() else prefetched(self.read, files)
 
     def read(self, file: File) -> Fetched:
-        return _read_range(self.folder, file.offset, file.size)
+        return read_exactly(self.folder, file.offset, file.offset + file.size)
 
 
 @dataclass(frozen=True)
-class _ZipFetcher(_TarFetcher):
+class _ZipFetcher(RangeFetcher):
     fields = File._fields
 
     def read(self, file: File) -> Fetched:
         # A ZipFile would parse the whole directory again in every task.
-        record = io.BytesIO(_read_range(self.folder, file.offset, file.length))
+        record = io.BytesIO(read_exactly(self.folder, file.offset, file.offset + file.length))
         info = zipfile.ZipInfo(file.name)
         info.file_size, info.compress_type, info.CRC = file.size, file.method, file.stamp
         try:
@@ -121,7 +132,7 @@ def _list_zip(archive: Folder, size: int) -> Found:
     with zipfile.ZipFile(_open(archive, size)) as opened:
         infos = sorted(opened.infolist(), key=lambda info: info.header_offset)
         starts = [*(info.header_offset for info in infos), opened.start_dir]
-    names, notes = zip_names(infos)
+    names, notes = _zip_names(infos)
     found = Found(_ZipFetcher(archive), [], notes=notes)
     for info, name, (start, end) in zip(infos, names, pairwise(starts), strict=True):
         if name.endswith("/"):
@@ -143,7 +154,7 @@ def _list_zip(archive: Folder, size: int) -> Found:
 
 def _list_tar(archive: Folder, size: int, start: bytes) -> Found:
     signature = start if is_compressed(start) else None
-    fetcher = _StreamFetcher(archive, size, signature) if signature else _TarFetcher(archive)
+    fetcher = _StreamFetcher(archive, size, signature) if signature else RangeFetcher(archive)
     found, targets = Found(fetcher, []), {}
     with fetcher.open() if isinstance(fetcher, _StreamFetcher) else _open(archive, size) as stream:
         with tarfile.open(fileobj=stream, mode="r|" if signature else "r:", tarinfo=_StrictHeader) as opened:
@@ -203,16 +214,6 @@ def _open(archive: Folder, size: int) -> IO[bytes]:
     return io.BufferedReader(RangeFile(archive, "", size), block)
 
 
-def _read_range(archive: Folder, offset: int, length: int) -> bytes:
-    data = archive.read("", offset, offset + length) if length else b""
-    if len(data) != length:
-        raise SourceError(
-            f"{archive.url_of()!r} gave {len(data):,} bytes at offset {offset:,}, not {length:,}. "
-            "It has changed since it was listed, or its server cannot send part of a file."
-        )
-    return data
-
-
 def _read_fully(stream: IO[bytes], length: int) -> bytes:
     data = stream.read(length)
     if len(data) < length:
@@ -239,7 +240,7 @@ def _explaining_damage(archive: Folder) -> Iterator[None]:
         ) from error
 
 
-def zip_names(infos: Sequence[ZipInfo]) -> tuple[list[str], list[str]]:
+def _zip_names(infos: Sequence[ZipInfo]) -> tuple[list[str], list[str]]:
     """Return each entry's name with "/" between its folders, and a note if that took a guess."""
     stored = [_stored_name(info) for info in infos]
     names = [to_name(name.replace(b"\\", b"/")) for name in stored]

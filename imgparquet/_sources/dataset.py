@@ -48,11 +48,11 @@ def from_dataset(ds: Dataset, *, keep_encoded: bool = False) -> Source:
     With `keep_encoded`, each cell that no function changes is copied as it is stored.
     """
     keep_encoded = flag("keep_encoded", keep_encoded, takes_numbers=False)
-    return Source(DatasetOrigin(checked_dataset(ds, "from_dataset"), keep_encoded))
+    return Source(_DatasetOrigin(checked_dataset(ds, "from_dataset"), keep_encoded))
 
 
 @dataclass(frozen=True)
-class DatasetOrigin(Origin):
+class _DatasetOrigin(Origin):
     dataset: Dataset
     keep_encoded: bool
 
@@ -62,12 +62,12 @@ class DatasetOrigin(Origin):
         storable = [name for name in self.dataset.schema.fields if name not in ragged]
         ds = self.dataset.select(storable) if ragged and storable else self.dataset
         fields = ds.schema.fields.values()
-        keeps = self.keep_encoded and any(has_encoded_cells(f) or embeds_files(f) for f in fields)
-        decodes = not keeps or request.has_functions or any(map(embeds_files, fields))
+        keeps = self.keep_encoded and any(map(_can_keep, fields))
+        decodes = not keeps or request.has_functions or any(map(_embeds_files, fields))
         decoded = len(ds) * sum(map(_mean_bytes, ds[:_SAMPLED_ROWS].values())) if decodes else 0
         size = len(ds) * _stored_row_bytes(ds) if keeps else decoded
         seconds = copying_seconds(len(ds), size)
-        if any(map(has_encoded_cells, fields)):
+        if any(map(_has_encoded_cells, fields)):
             seconds += decoded * _DECODING_SECONDS_PER_BYTE
         cuts = request.cut(len(ds), seconds=seconds, output_bytes=size)
         if not request.num_slices and len(cuts) > 1:
@@ -79,7 +79,7 @@ class DatasetOrigin(Origin):
         )
         return Listing(
             slices=cuts,
-            read=partial(read_with_cells, ds, decode=request.has_functions)
+            read=partial(_read_with_cells, ds, decode=request.has_functions)
             if keeps
             else partial(_read, ds, batch_size),
             fingerprint={
@@ -133,9 +133,9 @@ def _hint(field: UnischemaField, keep_encoded: bool) -> Hint:
     is_png = type(codec) is CompressedImageCodec and codec.image_codec == "png"
     if is_png or type(codec) in (NdarrayCodec, CompressedNdarrayCodec, ScalarCodec):
         return Hint(codec, field.classes, field)
-    if keep_encoded and embeds_files(field):
+    if keep_encoded and _embeds_files(field):
         return Hint(ImageFileCodec(), field.classes, replace(field, codec=ImageFileCodec()))
-    if keep_encoded and has_encoded_cells(field):
+    if keep_encoded and _has_encoded_cells(field):
         return Hint(None, field.classes, field)  # after a map, cells that come through bring their codec
     return Hint(None, field.classes, replace(field, codec=None))  # type: ignore[arg-type]
 
@@ -148,21 +148,25 @@ def _read(ds: Dataset, batch_size: int, positions: range) -> Iterator[Chunk]:
             yield Chunk.of_columns(batch, RowNames(positions[start : start + batch_size]))
 
 
-def has_encoded_cells(field: UnischemaField) -> bool:
+def _can_keep(field: UnischemaField) -> bool:
+    return _has_encoded_cells(field) or _embeds_files(field)
+
+
+def _has_encoded_cells(field: UnischemaField) -> bool:
     encodes = isinstance(field.codec, CompressedImageCodec | CompressedNdarrayCodec | ImageFileCodec)
     return encodes and bool(field.shape)
 
 
-def embeds_files(field: UnischemaField) -> bool:
+def _embeds_files(field: UnischemaField) -> bool:
     """Whether another tool's column holds image files that `ImageFileCodec()` reads alike."""
     is_rgb = field.numpy_dtype is np.uint8 and field.shape == (None, None, 3)
     return is_rgb and field.codec == HuggingFaceImageCodec()
 
 
-def read_with_cells(ds: Dataset, positions: range, *, decode: bool) -> Iterator[Chunk]:
+def _read_with_cells(ds: Dataset, positions: range, *, decode: bool) -> Iterator[Chunk]:
     """With `decode`, values are arrays that remember their cells. Without, they are the cells."""
     fields = ds.schema.fields
-    kept = [name for name, field in fields.items() if has_encoded_cells(field) or embeds_files(field)]
+    kept = [name for name, field in fields.items() if _can_keep(field)]
     others = [name for name in fields if name not in kept]
     step = min(_MAX_BLOCK_ROWS, _BLOCK_BYTES // view_of(ds).row_bytes + 1)
     for start in range(0, len(positions), step):
@@ -183,7 +187,7 @@ def read_with_cells(ds: Dataset, positions: range, *, decode: bool) -> Iterator[
 def _value_of(field: UnischemaField, cell: Any, decode: bool) -> Any:
     if cell is None:
         return None
-    if not has_encoded_cells(field):
+    if not _has_encoded_cells(field):
         return _embedded_pixels(cell["bytes"] or b"")
     encoded = EncodedCell(cell, field)
     return remember_cell(decode_cell(field, cell), encoded) if decode else encoded

@@ -14,7 +14,7 @@ from imgparquet._fs.folder import Folder
 from imgparquet._fs.walking import TreeWalk
 from imgparquet._read.threads import map_ahead
 from imgparquet._schema.buffers import bytes_column, cells_in, number_column, numbers_in
-from imgparquet.errors import ImageError, ImgParquetError
+from imgparquet.errors import ImageError, ImgParquetError, SourceError
 
 # A file that is known to be unusable arrives as the error that says why.
 Fetched = bytes | ImageError
@@ -136,6 +136,17 @@ def prefetched(read: Callable[[File], Fetched], files: Sequence[File]) -> Iterat
         ahead=_PREFETCH_BYTES,
         cost=lambda file: max(file.size, least),
     )
+
+
+def read_exactly(file: Folder, start: int, end: int) -> bytes:
+    """A short reply must not pass for the end of the file."""
+    data = file.read("", start, end) if end > start else b""
+    if len(data) != end - start:
+        raise SourceError(
+            f"{file.url_of()!r} gave {len(data):,} bytes at offset {start:,}, not {end - start:,}. "
+            "It has changed since it was listed, or its server cannot send part of a file. Build from a copy."
+        )
+    return data
 
 
 def _open_ahead(path: str, size: int) -> int | None:

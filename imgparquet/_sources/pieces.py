@@ -19,6 +19,7 @@ from imgparquet._fs.folder import Entry, Folder
 from imgparquet._fs.ranges import RangeFile
 from imgparquet._fs.retry import temporary_file_error
 from imgparquet._schema.buffers import bytes_column, number_column, numbers_in
+from imgparquet._sources.fetching import read_exactly
 from imgparquet.errors import ImgParquetError, NotFoundError, SourceError
 
 _BLOCK_BYTES = 2**20
@@ -66,7 +67,7 @@ class InputFiles:
 
     def blocks(self, file: int) -> Iterator[bytes]:
         """Yield a file's uncompressed bytes. Finish with one file before starting the next."""
-        buffered = io.BufferedReader(_Ranges(self.places[file], "", self.sizes[file]), _REQUEST_BYTES)
+        buffered = io.BufferedReader(_ExactRanges(self.places[file], "", self.sizes[file]), _REQUEST_BYTES)
         stream = decompressed(buffered, buffered.peek())
         offset = 0
         with stream:
@@ -81,7 +82,7 @@ class InputFiles:
 
     def read(self, piece: FilePiece) -> bytes:
         if self._scratch is None or not self.is_compressed(piece.file):
-            return _fetch(self.places[piece.file], piece.start, piece.end)
+            return read_exactly(self.places[piece.file], piece.start, piece.end)
         self._scratch.seek(self._scratch_start[piece.file] + piece.start)
         return self._scratch.read(piece.end - piece.start)
 
@@ -139,25 +140,13 @@ def contents(places: Sequence[Folder], part: Any) -> Contents:
     else:
         pieces, cells = part, (b"" for _ in part)
     return (
-        (piece, data or _fetch(places[piece.file], piece.start, piece.end))
+        (piece, data or read_exactly(places[piece.file], piece.start, piece.end))
         for piece, data in zip(pieces, cells, strict=True)
     )
 
 
-class _Ranges(RangeFile):
-    """A short reply must not pass for the end of the file."""
-
+class _ExactRanges(RangeFile):
     def read(self, size: int = -1) -> bytes:
         start = self.tell()
         end = self.seek(min(start + size, self._size) if size >= 0 else self._size)
-        return _fetch(self._folder, start, end) if end > start else b""
-
-
-def _fetch(place: Folder, start: int, end: int) -> bytes:
-    data = place.read("", start, end)
-    if len(data) != end - start:
-        raise SourceError(
-            f"{place.url_of()!r} gave {len(data):,} bytes at offset {start:,}, not {end - start:,}. "
-            "It changed while it was read, or its server cannot send ranges. Build from a copy."
-        )
-    return data
+        return read_exactly(self._folder, start, end) if end > start else b""

@@ -1,44 +1,48 @@
 """The way into the decode stage for images that no inventory lists, since only their task finds them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-import pyarrow as pa
 
 from imgparquet._build.chunk import CHUNK_BYTES, Chunk
 from imgparquet._digests.fingerprint import digest
-from imgparquet._schema.buffers import number_column
-from imgparquet._sources.fetching import Fetched, File, FileFetcher, file_columns, order_hashes
-from imgparquet._sources.image_chunks import KEPT, ImageChunks, ImageSettings
+from imgparquet._sources.fetching import Fetched, File, order_hashes
+from imgparquet._sources.image_chunks import FILES_AT_ONCE, ImageSettings, decode_files
 
 T = TypeVar("T")
 
 # An image's name, its file or why it has none, and its values of the other columns.
 StreamedImage = tuple[str, Fetched, Sequence[Any]]
 
-_FILES_AT_ONCE = 1024
 _FIRST_BYTES = 2**21  # fewer than later, so that decoding starts with the first downloads
-_POSITION = "position"
 
 
 def decode_stream(
     settings: ImageSettings, images: Iterable[StreamedImage], columns: Sequence[str]
 ) -> Iterator[Chunk]:
-    held: list[StreamedImage] = []
-    files, size, enough = [], 0, _FIRST_BYTES
+    for held in _gathered(images):
+        names, contents, rows = zip(*held, strict=True)
+        for decoded in decode_files(settings, list(map(File, names, map(_size, contents))), contents):
+            kept = [rows[position] for position in decoded.positions]
+            others = {name: [row[n] for row in kept] for n, name in enumerate(columns)}
+            yield decoded.chunk(decoded.geometry(settings) | others)
+
+
+def _gathered(images: Iterable[StreamedImage]) -> Iterator[list[StreamedImage]]:
+    held, size, enough = [], 0, _FIRST_BYTES
     for image in images:
-        name, data, _ = image
-        length = len(data) if isinstance(data, bytes) else 0
         held.append(image)
-        files.append(File(name, length))
-        size += length
-        if size >= enough or len(held) == _FILES_AT_ONCE:
-            yield from _decode(settings, held, files, columns)
-            held, files, size, enough = [], [], 0, CHUNK_BYTES
+        size += _size(image[1])
+        if size >= enough or len(held) == FILES_AT_ONCE:
+            yield held
+            held, size, enough = [], 0, CHUNK_BYTES
     if held:
-        yield from _decode(settings, held, files, columns)
+        yield held
+
+
+def _size(data: Fetched) -> int:
+    return len(data) if isinstance(data, bytes) else 0
 
 
 def shuffled(items: Iterable[T], name_of: Callable[[T], str], seed: int | None) -> list[T]:
@@ -57,26 +61,3 @@ def own_columns(settings: ImageSettings) -> list[str]:
 
 def settings_digest(settings: ImageSettings) -> str:
     return digest(settings.decoding, settings.codec, settings.geometry, settings.seed)
-
-
-@dataclass(frozen=True)
-class _Arrived(FileFetcher):
-    contents: Sequence[Fetched]
-
-    def fetch(self, files: Sequence[File]) -> Iterator[Fetched]:
-        return iter(self.contents)
-
-
-def _decode(
-    settings: ImageSettings, images: list[StreamedImage], files: list[File], columns: Sequence[str]
-) -> Iterator[Chunk]:
-    _, contents, rows = zip(*images, strict=True)
-    fetcher = _Arrived(None, contents)  # type: ignore[arg-type]  # they are in no folder
-    part = file_columns("image", files, fetcher.fields) | {
-        KEPT + _POSITION: number_column(np.arange(len(files)))
-    }
-    table = pa.Table.from_arrays(list(part.values()), names=list(part))
-    for chunk in ImageChunks(settings, {"image": fetcher}, None)(table):
-        kept = [rows[position] for position in np.asarray(chunk.columns.pop(_POSITION)).tolist()]
-        chunk.columns |= {name: [row[n] for row in kept] for n, name in enumerate(columns)}
-        yield chunk

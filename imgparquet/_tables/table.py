@@ -1,7 +1,7 @@
 """A table in memory, whatever it was read from."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -106,6 +106,15 @@ def check_size(columns: int, rows: int, cells: int, name: str) -> None:
         raise SourceError(
             f"{name} has {columns:,} columns, but its rows leave nearly all out. Give every row the same columns."
         )
+
+
+def free_name(name: str, taken: Container[str], beside: Container[str]) -> str:
+    """Return the name under which a table's column is stored, if it must make way for one that is `taken`."""
+    stored = name
+    # Spark and DuckDB take Path and path for one name.
+    while stored.casefold() in taken or (stored != name and stored in beside):
+        stored = f"table_{stored}"
+    return stored
 
 
 def plain(header: str) -> str:

@@ -52,6 +52,11 @@ def test_rows_keep_their_columns_and_order_however_the_answers_come(web, monkeyp
     assert ds[:]["path"].tolist() == web.images(40)
 
 
+def test_a_column_makes_way_whatever_its_case(web):
+    ds = write(source(pd.DataFrame({"url": web.images(2), "Path": "theirs"})), "out")
+    assert list(ds.schema.fields) == ["image", "path", "url", "table_Path"]
+
+
 def test_the_shuffle_repeats_and_originals_are_kept(web):
     first, again = (write(source(web.images(20), shuffle=True, store="original"), name) for name in "ab")
     assert first[:]["path"].tolist() == again[:]["path"].tolist() != web.images(20)

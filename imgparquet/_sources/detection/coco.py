@@ -22,9 +22,10 @@ from imgparquet._fs.urls import open_folder
 from imgparquet._images.options import DEFAULT_MAX_PIXELS
 from imgparquet._sources.detection.file_names import match_names
 from imgparquet._sources.detection.json_items import JsonItems
-from imgparquet._sources.detection.objects import Boxes, Objects, detection_settings, listed_classes
+from imgparquet._sources.detection.objects import Boxes, Objects, listed_classes
 from imgparquet._sources.detection.outlines import checked_outline, mask_tools, outline_box
 from imgparquet._sources.fetching import File, path_of
+from imgparquet._sources.image_chunks import image_settings
 from imgparquet._sources.inventory import ImageOrigin, Inventory
 from imgparquet._sources.listing import find_files, places_of
 from imgparquet._sources.pieces import entry_of
@@ -61,10 +62,7 @@ def from_coco(
     `image`, and `labels` are the file's category ids. `masks=True` adds `masks`, one for each box, and needs the
     `coco` extra. The other options are those of `from_images`.
     """
-    decoding = {"size": size, "fit": fit, "color": color, "exif": exif, "max_pixels": max_pixels}
-    settings = detection_settings(
-        store=store, quality=quality, shuffle=shuffle, seed=seed, geometry=geometry, **decoding
-    )
+    settings = image_settings(size, fit, color, store, shuffle, seed, geometry, exif, max_pixels, quality)
     if has_masks := flag("masks", masks, takes_numbers=False):
         mask_tools()
     return Source(

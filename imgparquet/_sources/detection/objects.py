@@ -13,11 +13,11 @@ from xxhash import xxh3_128
 
 from imgparquet._build.chunk import TOTAL
 from imgparquet._images.geometry import FLIPS_COLUMNS, FLIPS_ROWS, affine, place, turn_upright
-from imgparquet._schema.buffers import number_column, numbers_in
+from imgparquet._schema.buffers import cells_in, number_column, numbers_in
 from imgparquet._schema.codecs import CompressedNdarrayCodec
 from imgparquet._sources.attachments import Attachment, Subject
 from imgparquet._sources.fetching import FileFetcher
-from imgparquet._sources.image_chunks import ImageSettings, image_settings
+from imgparquet._sources.image_chunks import ImageSettings
 from imgparquet._sources.inventory import Inventory, list_hint
 from imgparquet._sources.labels.classes import is_listable
 from imgparquet._text import composed
@@ -41,10 +41,6 @@ _TURNED = (
     "its orientation tag turns it, and the size in its annotation does not tell whether the boxes were drawn on "
     "the upright image. That was assumed; if they were drawn on the stored pixels, use exif=False"
 )
-
-
-def detection_settings(**options: Any) -> ImageSettings:
-    return image_settings(mask_fill=0, **options)
 
 
 class Objects:
@@ -139,8 +135,8 @@ class Boxes(Attachment):
 
     def inputs(self, part: pa.Table, fetchers: Mapping[str, FileFetcher]) -> Iterable[_Annotation]:
         sides = (numbers_in(part, side).tolist() for side in ("height", "width"))
-        outlines = [_cells(part["outlines"])] if self.has_masks else []
-        return map(_Annotation, _cells(part["objects"]), *sides, *outlines)
+        outlines = [cells_in(part["outlines"])] if self.has_masks else []
+        return map(_Annotation, cells_in(part["objects"]), *sides, *outlines)
 
     def values(self, given: _Annotation, image: Subject, doubts: list[str]) -> dict[str, Any]:
         records, size = np.frombuffer(given.records, _RECORDS), image.decoded.original_size
@@ -194,10 +190,6 @@ class Boxes(Attachment):
             f"its annotation is for an image {given.width} wide and {given.height} high, but it is {size[1]} by "
             f"{size[0]}; it may have been resized or turned since its boxes were drawn"
         )
-
-
-def _cells(column: pa.ChunkedArray) -> Iterable[bytes]:
-    return (cell.as_py() for cell in column)
 
 
 def _have_area(corners: np.ndarray) -> np.ndarray:

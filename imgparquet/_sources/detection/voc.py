@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,11 +13,12 @@ from imgparquet._fs.names import has_image_extension, is_hidden, is_image
 from imgparquet._fs.urls import open_folder
 from imgparquet._images.options import DEFAULT_MAX_PIXELS
 from imgparquet._sources.detection.file_names import tidy_path
-from imgparquet._sources.detection.objects import Boxes, Objects, detection_settings
+from imgparquet._sources.detection.objects import Boxes, Objects
 from imgparquet._sources.detection.splits import chosen_split, note_on_shared, split_of_path
 from imgparquet._sources.detection.tree import text_in
 from imgparquet._sources.detection.voc_files import VocFile, parse_voc
 from imgparquet._sources.fetching import File, Found, path_of
+from imgparquet._sources.image_chunks import image_settings
 from imgparquet._sources.inventory import ImageOrigin, Inventory
 from imgparquet._sources.labels.classes import check_classes, load_classes, number_classes
 from imgparquet._sources.listing import find_files
@@ -29,8 +30,12 @@ _KIND_OF_FILE = re.compile(
     r"(?<![^/])(annotations?|annots?|labels?|xmls?|(jpeg|png)?images?|imgs?|data)/", re.I
 )
 _MASK_FOLDER = re.compile(r"(?<![^/])Segmentation(Class|Object)\w*/", re.IGNORECASE)
-_LIST = re.compile(r"(.*/|)ImageSets/(Main/|Segmentation/|)([^/.][^/]*)\.txt", re.IGNORECASE)
+_LIST = re.compile(
+    r"(?P<root>.*/|)ImageSets/(?P<task>Main/|Segmentation/|)(?P<split>[^/.][^/]*)\.txt", re.IGNORECASE
+)
 _HAS_VERDICT = re.compile(r".*\s(-1|0|1)")
+
+_Members = dict[str, dict[str, None]]  # the names of each split's images, in order and each once
 
 
 def from_voc(
@@ -56,10 +61,7 @@ def from_voc(
     and a column `split` names each row's. `boxes` are x1, y1, x2, y2 in the pixels of `image`. The classes of all
     splits are numbered in sorted order, unless `classes` pins them. The other options are those of `from_images`.
     """
-    decoding = {"size": size, "fit": fit, "color": color, "exif": exif, "max_pixels": max_pixels}
-    settings = detection_settings(
-        store=store, quality=quality, shuffle=shuffle, seed=seed, geometry=geometry, **decoding
-    )
+    settings = image_settings(size, fit, color, store, shuffle, seed, geometry, exif, max_pixels, quality)
     split = None if split is None else text("split", split, 'a name such as "train", or None')
     return Source(
         _Voc(settings, open_folder(root, storage_options), split, check_classes(classes, storage_options))
@@ -112,12 +114,7 @@ class _Voc(ImageOrigin):
         self, found: Found, images: "_ImageIndex", annotation_of: dict[str, VocFile], notes: list[str]
     ) -> dict[str, str]:
         """Return the split of each image to take, by its name."""
-        members = listed = _listed_images(found, images)
-        if not listed:
-            members, folders = {}, set(map(posixpath.dirname, annotation_of))
-            for name in images.by_name:
-                if posixpath.dirname(name) in folders or "jpegimages/" in name.lower():
-                    members.setdefault(split_of_path(name), {})[name] = None
+        members = _listed_images(found, images) or _images_by_folder(images, annotation_of)
         if self.split is not None:
             split = chosen_split(self.split, members, repr(self.root.url_of()))
             return dict.fromkeys(members[split], split)
@@ -213,23 +210,33 @@ def _pair(
     return paired
 
 
-def _listed_images(found: Found, images: _ImageIndex) -> dict[str, dict[str, None]]:
+def _listed_images(found: Found, images: _ImageIndex) -> _Members:
     """Return the names in each list of ImageSets. One that has no image stands as it is listed."""
     matches = [(file, match) for file in found.files if (match := _LIST.fullmatch(file.name))]
-    main = [(file, match) for file, match in matches if match[2].lower() != "segmentation/"]
+    main = [(file, match) for file, match in matches if match["task"].lower() != "segmentation/"]
     lists = [(file, match) for file, match in main or matches if not is_hidden(file.name)]
-    members: dict[str, dict[str, None]] = {}
-    is_one_set = len({match[1] for _, match in lists}) == 1  # VOCdevkit may hold several years
+    members: _Members = {}
+    is_one_set = len({match["root"] for _, match in lists}) == 1  # VOCdevkit may hold several years
     for (file, match), data in zip(lists, found.fetcher.fetch([file for file, _ in lists]), strict=True):
         content = text_in(data, repr(found.fetcher.folder.url_of(file.name)))
         lines = list(filter(None, map(str.strip, content.splitlines())))
         # A list such as cat_train.txt says which images show one class.
-        if not lines or ("_" in match[3] and all(map(_HAS_VERDICT.fullmatch, lines))):
+        if not lines or ("_" in match["split"] and all(map(_HAS_VERDICT.fullmatch, lines))):
             continue
         for line in lines:
             stem = _without_extension(name := tidy_path(line.strip('"')))
-            image = images.at(match[1] + stem, posixpath.basename(name))
-            members.setdefault(match[3], {})[
-                image or (is_one_set and images.only(stem)) or match[1] + name
-            ] = None
+            image = images.at(match["root"] + stem, posixpath.basename(name))
+            if image is None and is_one_set:
+                image = images.only(stem)
+            members.setdefault(match["split"], {})[image or match["root"] + name] = None
+    return members
+
+
+def _images_by_folder(images: _ImageIndex, annotated: Iterable[str]) -> _Members:
+    """Where no list says, take JPEGImages and each folder that has an annotated image."""
+    members: _Members = {}
+    folders = set(map(posixpath.dirname, annotated))
+    for name in images.by_name:
+        if posixpath.dirname(name) in folders or "jpegimages/" in name.lower():
+            members.setdefault(split_of_path(name), {})[name] = None
     return members

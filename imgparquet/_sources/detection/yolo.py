@@ -12,11 +12,12 @@ from imgparquet._fs.folder import Folder, StorageOptions, Url
 from imgparquet._fs.names import has_image_extension, is_image
 from imgparquet._fs.urls import open_folder
 from imgparquet._images.options import DEFAULT_MAX_PIXELS
-from imgparquet._sources.detection.objects import Boxes, Corners, Objects, detection_settings, listed_classes
+from imgparquet._sources.detection.objects import Boxes, Corners, Objects, listed_classes
 from imgparquet._sources.detection.splits import chosen_split, note_on_shared, split_of_path
 from imgparquet._sources.detection.tree import Tree, joined, text_in
-from imgparquet._sources.detection.yolo_layout import YoloLayout, read_layout
+from imgparquet._sources.detection.yolo_layout import YoloLayout, exists, read_layout
 from imgparquet._sources.fetching import File, path_of
+from imgparquet._sources.image_chunks import image_settings
 from imgparquet._sources.inventory import ImageOrigin, Inventory
 from imgparquet._sources.listing import shared_folders
 from imgparquet._text import composed, counted, some_of
@@ -52,10 +53,7 @@ def from_yolo(
     pixels of `image`; a polygon gives its box. Nothing in the YAML is run. The other options are those of
     `from_images`.
     """
-    decoding = {"size": size, "fit": fit, "color": color, "exif": exif, "max_pixels": max_pixels}
-    settings = detection_settings(
-        store=store, quality=quality, shuffle=shuffle, seed=seed, geometry=geometry, **decoding
-    )
+    settings = image_settings(size, fit, color, store, shuffle, seed, geometry, exif, max_pixels, quality)
     split = None if split is None else text("split", split, 'a name such as "train", or None')
     return Source(_Yolo(settings, open_folder(data_yaml, storage_options), split))
 
@@ -69,7 +67,7 @@ class _Yolo(ImageOrigin):
         tree = Tree(self.place)
         layout, notes = read_layout(tree), list[str]()
         split_of, others = _images_among(self._files_by_split(layout, notes), layout.folder, notes)
-        if not (present := [file.name for file in split_of if file.size >= 0]):
+        if not (present := [file.name for file in split_of if exists(file)]):
             listed = f" It lists {next(iter(split_of)).name!r}, which is missing." if split_of else ""
             raise SourceError(
                 f"No image of {layout.name} was found.{listed} Put the images where it says they are."
@@ -78,16 +76,15 @@ class _Yolo(ImageOrigin):
         found = tree.rooted([file._replace(size=max(file.size, 0)) for file in split_of], root)
         found.ignored += others
         inventory = Inventory(found)
-        for position in (position for position, file in enumerate(split_of) if file.size < 0):
-            inventory.reject(position, "the image is missing")
+        for position, file in enumerate(split_of):
+            if not exists(file):
+                inventory.reject(position, "the image is missing")
         if self.split is None:
             inventory.attach_values("split", list(map(path_of, split_of.values())))
 
         label_files = _label_files(tree, list(split_of), notes)
-        objects = Objects()
-        for (position, file), data in zip(
-            label_files, tree.fetcher.fetch([f for _, f in label_files]), strict=True
-        ):
+        objects, contents = Objects(), tree.fetcher.fetch(list(label_files.values()))
+        for (position, file), data in zip(label_files.items(), contents, strict=True):
             name = repr(tree.url_of(file.name))
             for label, box in _objects_in(text_in(data, name), name, layout):
                 objects.add(position, box, label)
@@ -103,7 +100,8 @@ class _Yolo(ImageOrigin):
                 if has_image_extension(file.name):
                     found.setdefault(split_of_path(file.name.removeprefix(layout.folder)), []).append(file)
         splits = list(layout.splits or found)
-        splits = splits if self.split is None else [chosen_split(self.split, splits, layout.name)]
+        if self.split is not None:
+            splits = [chosen_split(self.split, splits, layout.name)]
         absent = []
         for split in splits:
             for entry in layout.splits.get(split, ()):
@@ -126,9 +124,9 @@ def _images_among(files: dict[str, list[File]], folder: str, notes: list[str]) -
     others, shared = set(), []
     for split, some in files.items():
         # The set itself may lie in a hidden folder, such as ~/.cache.
-        depth = len(shared_folders([file.name for file in some if file.size >= 0] + [joined(folder, "")]))
+        depth = len(shared_folders([file.name for file in some if exists(file)] + [joined(folder, "")]))
         for file in some:
-            if file.size >= 0 and not is_image(file.name.split("/", depth)[-1]):
+            if exists(file) and not is_image(file.name.split("/", depth)[-1]):
                 others.add(file.name)
             elif split_of.setdefault(file, split) != split:
                 shared.append((posixpath.basename(file.name), split_of[file], split))
@@ -136,11 +134,11 @@ def _images_among(files: dict[str, list[File]], folder: str, notes: list[str]) -
     return split_of, len(others)
 
 
-def _label_files(tree: Tree, images: list[File], notes: list[str]) -> list[tuple[int, File]]:
+def _label_files(tree: Tree, images: list[File], notes: list[str]) -> dict[int, File]:
     """Return the label file of each image that has one, by its position. Links are not resolved."""
     by_folder: dict[str, dict[str, File]] = {}  # by the images' folder, then by stem
     spare = []
-    for folder in dict.fromkeys(posixpath.dirname(file.name) for file in images if file.size >= 0):
+    for folder in dict.fromkeys(posixpath.dirname(file.name) for file in images if exists(file)):
         match = _LAST_IMAGES.fullmatch(folder)
         places = [f"{match[1]}{name}{match[2]}" for name in ("labels", "Labels")] if match else []
         places += [folder, joined(folder, "labels")]
@@ -149,7 +147,7 @@ def _label_files(tree: Tree, images: list[File], notes: list[str]) -> list[tuple
         stems = set(map(_stem, filter(is_image, tree.inside(folder))))
         spare += [file.name for stem, file in by_folder[folder].items() if stem not in stems]
     paired = (by_folder.get(posixpath.dirname(file.name), {}).get(_stem(file.name)) for file in images)
-    found = [(position, file) for position, file in enumerate(paired) if file]
+    found = {position: file for position, file in enumerate(paired) if file}
     if spare:
         examples = some_of(map(posixpath.basename, sorted(spare)), 3)
         notes.append(f"No image was found for {counted(len(spare), 'label file')}: {examples}.")

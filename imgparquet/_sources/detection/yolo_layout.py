@@ -5,7 +5,7 @@ A path in those files was true on the machine that wrote it, so each is also loo
 
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,11 +18,13 @@ from imgparquet._text import INTEGER, some_of
 from imgparquet.errors import SourceError
 
 CLASS_FILE = re.compile(r"(classes\.txt|.*\.names|_darknet\.labels)", re.IGNORECASE)
+_ANY_YAML = r".*\.ya?ml"
 # The files that may describe a set, the most telling first.
-_DESCRIPTIONS = (r"data(set)?\.ya?ml", r".*\.ya?ml", r".*\.data", CLASS_FILE.pattern)
+_DESCRIPTIONS = (r"data(set)?\.ya?ml", _ANY_YAML, r".*\.data", CLASS_FILE.pattern)
 _ABSOLUTE = re.compile(r"([A-Za-z]:)?/")
 _SPLIT_KEY = re.compile(r"(mini)?(train|val|test)[a-z]*([-_]?dev|\d*)", re.IGNORECASE)
 _NOTHING = ("", "~", "null", "Null", "NULL", "None")
+_NO_SIZE = -1
 
 
 @dataclass
@@ -36,7 +38,7 @@ class YoloLayout:
     has_key_points: bool = False
 
     def images_of(self, entry: str) -> list[File] | None:
-        """Return the images of a folder or list, or None if it does not exist. A missing one has the size -1."""
+        """Return the images of a folder or list, or None if it does not exist. See `exists`."""
         if not entry.lower().endswith(".txt"):
             folder = self._find(entry, self.tree.is_folder)
             return None if folder is None else self.tree.under(folder)
@@ -49,7 +51,7 @@ class YoloLayout:
             if folder not in folders:
                 found = self._find(folder, lambda name: any(map(is_image, self.tree.inside(name))), name)
                 folders[folder] = {} if found is None else self.tree.inside(found)
-            files.append(folders[folder].get(last) or File(path, -1))
+            files.append(folders[folder].get(last) or File(path, _NO_SIZE))
         return files
 
     def text_of(self, name: str) -> str:
@@ -64,7 +66,7 @@ class YoloLayout:
             )
         self.name_of = dict(enumerate(filter(None, map(str.strip, self.text_of(name).splitlines()))))
 
-    def _find(self, entry: str, exists: Callable[[str], object], named_in: str | None = None) -> str | None:
+    def _find(self, entry: str, is_there: Callable[[str], object], named_in: str | None = None) -> str | None:
         entry, path = tidy_path(entry), tidy_path(self.path)
         whole = posixpath.normpath(entry if _ABSOLUTE.match(entry) else f"{path}/{entry}")
         parts = [part for part in whole.split("/") if part not in ("", ".", "..")]
@@ -80,20 +82,30 @@ class YoloLayout:
             if named_in:
                 places.insert(0, joined(posixpath.dirname(named_in), entry))
         tidied = dict.fromkeys(posixpath.normpath(f"/{place.lstrip('/')}")[1:] for place in places)
-        return next(filter(exists, filter(None, tidied)), "" if "" in tidied and exists("") else None)
+        return next(filter(is_there, filter(None, tidied)), "" if "" in tidied and is_there("") else None)
+
+
+def exists(image: File) -> bool:
+    """A list may name an image that is missing."""
+    return image.size != _NO_SIZE
 
 
 def read_layout(tree: Tree) -> YoloLayout:
-    file = tree.file(tree.start) or _description_in(tree)
+    file = (
+        tree.file(tree.start)
+        or _description_among(tree.inside(tree.start).values(), tree)
+        or _description_among(tree.under(tree.start), tree)
+    )
     if file is None:
         return YoloLayout(tree, tree.start, repr(tree.url_of(tree.start)))
     folder, last = posixpath.split(file.name)
     layout = YoloLayout(tree, folder, repr(tree.url_of(file.name)))
     if CLASS_FILE.fullmatch(last):
         layout.read_names(last)
-        # LabelImg keeps it among the labels, and Roboflow in each split.
-        if posixpath.basename(folder).lower() == "labels" or file.name != tree.start:
-            layout.folder = posixpath.dirname(folder) if file.name == tree.start else tree.start
+        if file.name != tree.start:  # it was searched for, and Roboflow keeps one in each split
+            layout.folder = tree.start
+        elif posixpath.basename(folder).lower() == "labels":  # where LabelImg keeps it
+            layout.folder = posixpath.dirname(folder)
     elif last.lower().endswith(".data"):
         lines = (line.partition("=") for line in tree.text_of(file).splitlines())
         _read_entries(layout, {key.strip(): value.partition(" #")[0].strip() for key, _, value in lines})
@@ -102,23 +114,19 @@ def read_layout(tree: Tree) -> YoloLayout:
     return layout
 
 
-def _description_in(tree: Tree) -> File | None:
-    for files in (tree.inside(tree.start).values(), None):
-        visible = [
-            f for f in files or tree.under(tree.start) if not is_hidden(f.name.removeprefix(tree.start))
-        ]
-        for pattern in _DESCRIPTIONS:
-            found = [file for file in visible if re.fullmatch(pattern, posixpath.basename(file.name), re.I)]
-            found = [
-                file for file in found if pattern != _DESCRIPTIONS[1] or describes_yolo(tree.text_of(file))
-            ]
-            if len({tree.text_of(file) for file in found}) > 1:
-                raise SourceError(
-                    f"{tree.url_of(tree.start)!r} holds several descriptions of a set: "
-                    f"{some_of(sorted(tree.url_of(file.name) for file in found))}. Give one of them."
-                )
-            if found:
-                return found[0]
+def _description_among(files: Iterable[File], tree: Tree) -> File | None:
+    visible = [file for file in files if not is_hidden(file.name.removeprefix(tree.start))]
+    for pattern in _DESCRIPTIONS:
+        found = [file for file in visible if re.fullmatch(pattern, posixpath.basename(file.name), re.I)]
+        if pattern == _ANY_YAML:
+            found = [file for file in found if describes_yolo(tree.text_of(file))]
+        if len(set(map(tree.text_of, found))) > 1:
+            raise SourceError(
+                f"{tree.url_of(tree.start)!r} holds several descriptions of a set: "
+                f"{some_of(sorted(tree.url_of(file.name) for file in found))}. Give one of them."
+            )
+        if found:
+            return found[0]
     return None
 
 

@@ -22,7 +22,7 @@ from imgparquet._tables.cell_values import parse_numbers, slip_among_decimals, t
 from imgparquet._tables.header import Clues
 from imgparquet._tables.keys import KeyIndex, guessed_index, key_column_for_images, key_text
 from imgparquet._tables.reading import check_table, read_table
-from imgparquet._tables.table import LABEL_HEADERS, Table, is_missing
+from imgparquet._tables.table import LABEL_HEADERS, Table, free_name, is_missing
 from imgparquet._text import composed, some_of
 from imgparquet.errors import NotFoundError, SourceError
 
@@ -124,9 +124,7 @@ def _read_labels(
         values = _as_numbers(table, column, rows) or values
     present = [value for value in values if value is not None]
     if not present:
-        raise SourceError(
-            f"The column {column!r} of {table.name} is blank for every image. Check label_column."
-        )
+        raise _all_blank(table, column)
     has_floats = any(issubclass(kind, float | np.floating | Decimal) for kind in set(map(type, present)))
     if pinned is None and has_floats and not any(isinstance(value, str) for value in present):
         labels = Labels({"label": np.array([0.0 if value is None else float(value) for value in values])})
@@ -159,9 +157,7 @@ def _read_lists(
         for cell in cells
     ]
     if not any(lists):
-        raise SourceError(
-            f"The column {column!r} of {table.name} is blank for every image. Check label_column."
-        )
+        raise _all_blank(table, column)
     own = table.hints.get(column, Hint()).classes  # a dataset's numbers stand for its names
     if own:
         name_of = {str(number): name for number, name in enumerate(own)}
@@ -169,6 +165,10 @@ def _read_lists(
     labels = labels_from_lists(paths, lists, pinned or ([dict(enumerate(own))] if own else None))
     labels.notes += _note_on_lookalikes(set().union(*lists), table) if pinned is None else []
     return labels
+
+
+def _all_blank(table: Table, column: str) -> SourceError:
+    return SourceError(f"The column {column!r} of {table.name} is blank for every image. Check label_column.")
 
 
 def _as_numbers(table: Table, column: str, rows: list[int]) -> list[Any] | None:
@@ -201,10 +201,7 @@ def _note_on_lookalikes(names: set[str], table: Table) -> list[str]:
 def _other_columns(table: Table, names: list[str], rows: list[int], taken: list[str]) -> Table:
     others = Table(table.name, {})
     for name in names:
-        kept = name
-        # Spark and DuckDB take Path and path for one name.
-        while kept.casefold() in taken or (kept != name and kept in table.columns):
-            kept = f"table_{kept}"
+        kept = free_name(name, taken, table.columns)
         if kept != name:
             table.notes.append(
                 f"The column {name!r} of {table.name} is stored as {kept!r}, since its name is taken."

@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import compress, count, product, takewhile
 from math import prod
+from operator import itemgetter
 from typing import Any
 
 from imgparquet._build.chunk import Chunk, Doubt
@@ -59,21 +60,9 @@ def from_webdataset(
     other extension. Nothing is unpickled. `classes` names the labels, and the other options are those of
     `from_images`. A sample whose image cannot be decoded is rejected. Nothing is read before the build.
     """
-    settings = image_settings(
-        size=size,
-        fit=fit,
-        color=color,
-        exif=exif,
-        max_pixels=max_pixels,
-        store=store,
-        quality=quality,
-        shuffle=shuffle,
-        seed=seed,
-        geometry=geometry,
-        mask_fill=0,
-    )
+    settings = image_settings(size, fit, color, store, shuffle, seed, geometry, exif, max_pixels, quality)
     return Source(
-        _WebDataset(settings, shard_places(urls, storage_options), check_classes(classes, storage_options))
+        _WebDataset(settings, _shard_places(urls, storage_options), check_classes(classes, storage_options))
     )
 
 
@@ -107,7 +96,7 @@ class _WebDataset(Origin):
 
     def _layout(self, shards: Sequence[Shard]) -> SampleLayout:
         spread = {n * (len(shards) - 1) // (_SAMPLED_SHARDS - 1) for n in range(_SAMPLED_SHARDS)}
-        heads = shards[0].file.each(first_samples, [shards[n] for n in sorted(spread)])
+        heads = shards[0].file.each(_first_samples, [shards[n] for n in sorted(spread)])
         samples = [sample for head in heads for sample in head]
         pinned = load_classes(self.classes)
         labels = {data for _, members in samples if isinstance(data := members.get("cls"), bytes)}
@@ -133,14 +122,10 @@ class _ShardChunks:
                     yield Chunk({}, (), filtered=int(is_known.sum()))
                     window = list(compress(window, ~is_known))
                 left_out: list[tuple[str, str]] = []
-                rows = self.layout.rows(shuffled(window, _key_of, self.settings.seed), left_out)
+                rows = self.layout.rows(shuffled(window, itemgetter(0), self.settings.seed), left_out)
                 yield from decode_stream(self.settings, rows, columns)
                 why = "is left out, since the columns were chosen from the shards' first samples, which have none"
                 yield Chunk({}, (), doubts=[Doubt(key, f"its .{name} {why}") for key, name in left_out])
-
-
-def _key_of(sample: Sample) -> str:
-    return sample[0]
 
 
 def _read_ahead(shard: Shard) -> Iterator[Any]:
@@ -151,11 +136,11 @@ def _read_ahead(shard: Shard) -> Iterator[Any]:
         yield from takewhile(lambda window: window is not None, arriving)
 
 
-def first_samples(shard: Shard) -> list[Sample]:
+def _first_samples(shard: Shard) -> list[Sample]:
     return next(windows_of(shard, _SAMPLED_BYTES))
 
 
-def shard_places(urls: Any, storage_options: StorageOptions) -> list[Folder]:
+def _shard_places(urls: Any, storage_options: StorageOptions) -> list[Folder]:
     is_list = isinstance(urls, Iterable) and not isinstance(urls, str | bytes | Mapping)
     given = (
         (sorted(urls, key=str) if isinstance(urls, set | frozenset) else list(urls)) if is_list else [urls]
@@ -169,12 +154,12 @@ def shard_places(urls: Any, storage_options: StorageOptions) -> list[Folder]:
             raise OptionError(
                 "A pipe: command is never run. Give the shards' own URL, such as s3://bucket/*.tar."
             )
-        names = expand_braces(text) if isinstance(text, str) else [text]
+        names = _expand_braces(text) if isinstance(text, str) else [text]
         places += [open_folder(name, storage_options) for name in names]
     return places
 
 
-def expand_braces(pattern: str) -> list[str]:
+def _expand_braces(pattern: str) -> list[str]:
     """Expand {000..127} and {train,val} as a shell does."""
     parts: list[Sequence[Any]] = []
     template, end = "", 0

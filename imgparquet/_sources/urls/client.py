@@ -37,13 +37,6 @@ _HEADERS = {
 }
 
 
-@dataclass(frozen=True)
-class WebOptions:
-    timeout: float
-    connections: int
-    allow_private: bool
-
-
 class _Unanswered(Exception):
     """A failure that may pass, and that says nothing about the link."""
 
@@ -65,7 +58,9 @@ class _Host:
 class WebClient:
     """Serves one task, inside its event loop. `strangers` returns URLs from all over the table."""
 
-    def __init__(self, options: WebOptions, urls: Sequence[str], strangers: Callable[[], list[str]]) -> None:
+    def __init__(
+        self, options: rules.WebOptions, urls: Sequence[str], strangers: Callable[[], list[str]]
+    ) -> None:
         self._options, self._strangers = options, strangers
         self._hosts: dict[str, _Host] = {}
         shares = Counter(map(_host_of, urls))

@@ -5,13 +5,14 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from tempfile import TemporaryFile, gettempdir
+from tempfile import TemporaryFile
 from typing import IO
 
 from imgparquet._dask.tasks import stop_requested
-from imgparquet._fs.retry import storage_error
+from imgparquet._fs.retry import temporary_file_error
 from imgparquet._sources.fetching import Fetched
-from imgparquet._sources.urls.client import WebClient, WebOptions
+from imgparquet._sources.urls.client import WebClient
+from imgparquet._sources.urls.rules import WebOptions
 
 _MEMORY_BYTES = 64 * 2**20
 # While one slow URL holds up the rows behind it, their files wait on disk, and the connections stay busy.
@@ -135,7 +136,8 @@ class _Arrivals:
             self._spill = self._spill or TemporaryFile()  # noqa: SIM115
             start = self._spill.seek(0, 2)
             self._spill.write(data)
+            self._spill.flush()  # so that a full disk shows here
         except OSError as error:
-            raise storage_error("write a temporary file in", gettempdir(), error) from error
+            raise temporary_file_error(error) from error
         self._spilled += len(data)
         return range(start, start + len(data))

@@ -1,7 +1,8 @@
-"""What may be fetched and what may be stored, as pure functions."""
+"""What may be fetched and what may be stored. Nothing here needs the HTTP client."""
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
@@ -35,6 +36,13 @@ _MAX_NESTING = 4
 _OPT_OUTS = ("noai", "noimageai")
 _DIRECTIVES_WITH_VALUES = ("unavailable_after", "max-snippet", "max-image-preview", "max-video-preview")
 _AGENT_PREFIX = re.compile(r"\s*([a-z*][\w.-]*)\s*:")
+
+
+@dataclass(frozen=True)
+class WebOptions:
+    timeout: float
+    connections: int
+    allow_private: bool
 
 
 def is_public(address: str) -> bool:

@@ -9,7 +9,8 @@ from functools import cache
 from importlib.util import find_spec
 from itertools import accumulate, compress
 from math import ceil, inf, prod
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from imgparquet._build.chunk import Chunk
 from imgparquet._build.known import Known
@@ -21,7 +22,7 @@ from imgparquet._images.options import DEFAULT_MAX_PIXELS
 from imgparquet._schema.unischema import Hint
 from imgparquet._sources.image_chunks import ImageSettings, image_settings
 from imgparquet._sources.streamed_images import decode_stream, own_columns, settings_digest, shuffled
-from imgparquet._sources.urls.rules import storable_url
+from imgparquet._sources.urls.rules import WebOptions, storable_url
 from imgparquet._sources.urls.url_table import (
     MemoryRows,
     TablePiece,
@@ -31,7 +32,7 @@ from imgparquet._sources.urls.url_table import (
     url_text,
 )
 from imgparquet._tables.reading import check_table
-from imgparquet._tables.table import Table
+from imgparquet._tables.table import Table, free_name
 from imgparquet.errors import MissingExtraError, OptionError, SourceError
 
 _MAX_CONNECTIONS = 4096
@@ -74,22 +75,10 @@ def from_urls(
         allow_private: Also fetch from loopback, private and link-local addresses.
         storage_options: For the table's filesystem.
     """
-    settings = image_settings(
-        size=size,
-        fit=fit,
-        color=color,
-        exif=exif,
-        max_pixels=max_pixels,
-        store=store,
-        quality=quality,
-        shuffle=shuffle,
-        seed=seed,
-        geometry=geometry,
-        mask_fill=0,
-    )
+    settings = image_settings(size, fit, color, store, shuffle, seed, geometry, exif, max_pixels, quality)
     if not is_real(timeout) or not 0 < timeout < inf:
         raise OptionError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    web = (
+    web = WebOptions(
         float(timeout),
         whole_number("connections", connections, 1, _MAX_CONNECTIONS),
         flag("allow_private", allow_private, takes_numbers=False),
@@ -117,7 +106,7 @@ class _Urls(Origin):
     settings: ImageSettings
     table: Any
     url_column: str | None
-    web: tuple[float, int, bool]
+    web: WebOptions
 
     lists_many_files = True
 
@@ -136,6 +125,9 @@ class _Urls(Origin):
         spread = sorted({n * (count - 1) // (_STRANGERS - 1) for n in range(_STRANGERS)})
         strangers = [part for row in spread for part in _parts(pieces, starts, range(row, row + 1))]
         names = self._stored_names(table)
+        renamed = [
+            f"The table's column {old!r} is stored as {new!r}." for old, new in names.items() if old != new
+        ]
         known = request.known.for_tasks() if request.known else None
         return Listing(
             slices=[_parts(pieces, starts, cut) for cut in cuts],
@@ -143,17 +135,12 @@ class _Urls(Origin):
             fingerprint={
                 "inputs": digest(table.identity, table.url_column),
                 "image options": settings_digest(self.settings),
-                "allow_private": str(self.web[2]),
+                "allow_private": str(self.web.allow_private),
             },
             sizes=[len(cut) for cut in cuts],
             hints={names[name]: hint for name, hint in table.hints.items() if name in names}
             | {"image": Hint(codec=self.settings.codec)},
-            notes=table.notes
-            + [
-                f"The table's column {old!r} is stored as {new!r}."
-                for old, new in names.items()
-                if old != new
-            ],
+            notes=table.notes + renamed,
             needs=table.needs,
         )
 
@@ -170,9 +157,7 @@ class _Urls(Origin):
         """A column makes way for one of ours. If it is the URLs', `path` holds them already."""
         ours, names = own_columns(self.settings), {}
         for name in table.columns:
-            stored = name
-            while stored in ours or (stored != name and stored in table.columns):
-                stored = f"table_{stored}"
+            stored = free_name(name, ours, table.columns)
             if name != table.url_column or stored == name:
                 names[name] = stored
         return names
@@ -185,37 +170,45 @@ def _parts(pieces: Sequence[TablePiece], starts: list[int], rows: range) -> list
     ]
 
 
+class _UrlRow(NamedTuple):
+    url: str
+    path: str  # the URL without its secrets
+    values: list[Any]  # to store
+
+
 @dataclass(frozen=True)
 class _UrlChunks:
     settings: ImageSettings
-    web: tuple[float, int, bool]
+    web: WebOptions
     url_column: str
     names: dict[str, str]  # by which the table's columns are stored
     strangers: list[TablePiece]  # single rows, to try when none of a task's own URLs answers
     known: Known | None
 
     def __call__(self, pieces: list[TablePiece]) -> Iterator[Chunk]:
-        from imgparquet._sources.urls.client import WebOptions
         from imgparquet._sources.urls.downloads import downloads
 
-        rows = shuffled(
-            (row for piece in pieces for row in self._rows(piece)), lambda row: row[1], self.settings.seed
-        )
-        if self.known and self.known.column in (columns := ["path", *self.names.values()]):
-            keys = [[path, *values][columns.index(self.known.column)] for _, path, values in rows]
-            is_known = self.known.holds(keys, [path for _, path, _ in rows])
+        rows = shuffled(self._rows(pieces), attrgetter("path"), self.settings.seed)
+        names = list(self.names.values())
+        if self.known and (key := self.known.column) in ("path", *names):
+            paths = [row.path for row in rows]
+            keys = paths if key == "path" else [row.values[names.index(key)] for row in rows]
+            is_known = self.known.holds(keys, paths)
             yield Chunk({}, (), filtered=int(is_known.sum()))
             rows = list(compress(rows, ~is_known))
-        strangers = cache(lambda: [url for piece in self.strangers for url, _, _ in self._rows(piece)])
-        with closing(downloads([url for url, _, _ in rows], WebOptions(*self.web), strangers)) as files:
-            images = ((path, data, values) for (_, path, values), data in zip(rows, files, strict=True))
-            yield from decode_stream(self.settings, images, list(self.names.values()))
+        strangers = cache(lambda: [row.url for row in self._rows(self.strangers)])
+        with closing(downloads([row.url for row in rows], self.web, strangers)) as files:
+            images = ((row.path, data, row.values) for row, data in zip(rows, files, strict=True))
+            yield from decode_stream(self.settings, images, names)
 
-    def _rows(self, piece: TablePiece) -> Iterator[tuple[str, str, list[Any]]]:
-        """Yield each row's URL, its path, and the values to store."""
-        columns = piece.read()
-        urls = [url_text(cell) for cell in columns[self.url_column]]
-        paths = [storable_url(url) for url in urls]
-        stored = [paths if name == self.url_column else storable(columns[name]) for name in self.names]
-        for url, path, *values in zip(urls, paths, *stored, strict=True):
-            yield url, path, values
+    def _rows(self, pieces: list[TablePiece]) -> list[_UrlRow]:
+        rows = []
+        for piece in pieces:
+            columns = piece.read()
+            urls = [url_text(cell) for cell in columns[self.url_column]]
+            paths = [storable_url(url) for url in urls]
+            stored = [paths if name == self.url_column else storable(columns[name]) for name in self.names]
+            rows += [
+                _UrlRow(url, path, values) for url, path, *values in zip(urls, paths, *stored, strict=True)
+            ]
+        return rows

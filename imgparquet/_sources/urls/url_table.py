@@ -31,7 +31,7 @@ from imgparquet._text import some_of
 from imgparquet.errors import ImgParquetError, SourceError
 
 # As `plain` spells them, the most telling first: beside an image_url, the url is that of its page.
-URL_HEADERS = ("imageurl", "imgurl", "photoimageurl", "originalurl", "url")
+_URL_HEADERS = ("imageurl", "imgurl", "photoimageurl", "originalurl", "url")
 
 _WEB_URL = re.compile(r"\s*https?://", re.IGNORECASE)
 _SAMPLED_ROWS = 100
@@ -135,14 +135,14 @@ class _UrlClues(Clues):
 
     def __init__(self, url_column: str | None) -> None:
         super().__init__(url_column)
-        self.key_headers |= {*URL_HEADERS, "link"}
+        self.key_headers |= {*_URL_HEADERS, "link"}
         self._headers |= {*self.key_headers, "caption", "text"}
 
     def is_key(self, cell: str) -> bool:
-        return is_web_url(cell)
+        return _is_web_url(cell)
 
 
-def is_web_url(value: Any) -> bool:
+def _is_web_url(value: Any) -> bool:
     return isinstance(value, str | bytes) and _WEB_URL.match(url_text(value[:64])) is not None
 
 
@@ -152,7 +152,7 @@ def url_text(value: Any) -> str:
 
 
 def open_url_table(source: Any, url_column: str | None) -> UrlTable:
-    """`source` is what `check_table` returns, or a Table."""
+    """`source` is what `check_table` returns."""
     if isinstance(source, Folder):
         files = _table_files(source)
         if files is None:
@@ -162,8 +162,7 @@ def open_url_table(source: Any, url_column: str | None) -> UrlTable:
         else:
             return _in_memory([_read_text(file, _UrlClues(url_column)) for file, _ in files], url_column)
     if not isinstance(source, Dataset):
-        table = source if isinstance(source, Table) else read_table(source, _UrlClues(url_column))
-        return _in_memory([table], url_column)
+        return _in_memory([read_table(source, _UrlClues(url_column))], url_column)
     view, fields, piece = view_of(source), source.schema.fields, _DatasetRows(source, range(len(source)))
     column = _url_column(f"the dataset {view.name!r}", list(fields), piece, url_column)
     hints = {name: Hint(classes=field.classes) for name, field in fields.items() if field.classes}
@@ -176,8 +175,8 @@ def lists_urls(place: Folder) -> bool:
     with suppress(ImgParquetError):
         if files := _table_files(place):
             table = _in_parquet(files[:1], None)
-            row = table.pieces[0].part(0, 1).read() if len(table.pieces[0]) else {table.url_column: [None]}
-            return is_web_url(row[table.url_column][0]) and "image" not in row
+            if len(rows := table.pieces[0]) and "image" not in table.columns:
+                return _is_web_url(rows.part(0, 1).read()[table.url_column][0])
     return False
 
 
@@ -250,12 +249,12 @@ def _is_plain_list(lines: Iterable[str], file: Folder) -> bool:
     rows = [line.strip() for line in lines if not line.startswith("#")]
     if (
         any(re.search(r'^"|\t', row) for row in rows)
-        or 2 * sum(map(is_web_url, rows)) < len(rows)
+        or 2 * sum(map(_is_web_url, rows)) < len(rows)
         or not rows
     ):
         return False
-    if not is_web_url(rows[0]):
-        return plain(rows[0]) in URL_HEADERS
+    if not _is_web_url(rows[0]):
+        return plain(rows[0]) in _URL_HEADERS
     marks = " " if re.search(r"\.txt(\.\w+)?$", file.url, re.IGNORECASE) else " ,;|"
     return not any(all(mark in row for row in rows) for mark in marks)
 
@@ -271,7 +270,7 @@ def storable(value: Any) -> Any:
     """Return a cell or a column with the secrets stripped from every URL in it."""
     if isinstance(value, str):
         return storable_text(value)
-    if isinstance(value, bytes) and is_web_url(value):
+    if isinstance(value, bytes) and _is_web_url(value):
         return storable_text(url_text(value)).encode()
     if isinstance(value, np.ndarray) and value.dtype.kind in "OUS":
         return storable(value.tolist())
@@ -282,10 +281,10 @@ def _url_column(name: str, columns: list[str], piece: TablePiece, wanted: str | 
     headers = Table(name, dict.fromkeys(columns))
     if wanted is not None:
         return headers.column_for("url_column", wanted)
-    if evident := headers.named(URL_HEADERS):
+    if evident := headers.named(_URL_HEADERS):
         return evident[0]
     sample = piece.part(0, _SAMPLED_ROWS).read() if len(piece) else {}
-    found = [column for column, cells in sample.items() if 2 * sum(map(is_web_url, cells)) >= len(cells)]
+    found = [column for column, cells in sample.items() if 2 * sum(map(_is_web_url, cells)) >= len(cells)]
     if len(found) != 1:
         problem = f"Several columns of {name} hold" if found else f"No column of {name} holds"
         raise SourceError(
