@@ -108,12 +108,8 @@ def _print_correlation(names: list[str], matrix: list[list[float | None]]) -> No
 
 
 def _cluster_line(group: dict[str, Any]) -> tuple[str, str]:
-    from imgparquet._explore.findings import short_label
-
     size, labels = len(group["rows"]), list(group["labels"].items())[:3]
-    return counted(size, "row"), ", ".join(
-        f"{short_label(name)} {count / size:.0%}" for name, count in labels
-    )
+    return counted(size, "row"), ", ".join(f"{name} {count / size:.0%}" for name, count in labels)
 
 
 def _print_finding(key: str, finding: dict[str, Any]) -> None:

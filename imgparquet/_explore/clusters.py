@@ -7,10 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from imgparquet._explore.previews import labels_at
+from imgparquet._explore.previews import classes_in, values_at
 from imgparquet._images.resize import resize
 from imgparquet._read.dataset import Dataset
-from imgparquet._schema.roles import channels_last, column_kind, fields_of_kind, is_label
+from imgparquet._schema.roles import (
+    channels_last,
+    class_names,
+    column_kind,
+    fields_of_kind,
+    is_label,
+    label_field,
+)
 from imgparquet._schema.unischema import Unischema, UnischemaField
 
 SAMPLE_ROWS = 1000
@@ -36,10 +43,10 @@ def features_of(field: UnischemaField, value: Any) -> np.ndarray:
         return np.empty(0)
     if column_kind(field) == "image":
         pixels = channels_last(field, value)
-        pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., :1]
+        pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
         small = resize(pixels, (0, 0), pixels.shape[:2], (_IMAGE_SIDE, _IMAGE_SIDE), has_alpha=False)
         # Where the channels vary, a grey image must line up with a coloured one.
-        value = small.repeat(3 // small.shape[2], axis=2) if None in field.shape[2:] else small
+        value = small.repeat(3) if small.ndim == 2 and None in field.shape[2:] else small
     values = np.ravel(value)
     return values[:: ceil(len(values) / _MOST_FEATURES)].astype(np.float64)
 
@@ -53,8 +60,8 @@ def find_clusters(
     if not any(block.any() for block in blocks):
         return None
     points = np.hstack(blocks)
-    labels = labels_at(ds, rows)
-    classes = len(set(labels))
+    labels = _classes_at(ds, rows)
+    classes = len({name for names in labels for name in names})
     wanted = wanted or (min(classes, _MOST_DEFAULT_CLUSTERS) if classes > 1 else _DEFAULT_CLUSTERS)
 
     rng = np.random.default_rng(seed)
@@ -66,7 +73,7 @@ def find_clusters(
     for cluster in by_size:
         inside = np.flatnonzero(members == cluster)
         nearest = inside[np.argsort(distances[inside].round(6), kind="stable")]
-        counts = Counter(labels[index] for index in inside if labels[index] is not None)
+        counts = Counter(name for index in inside for name in labels[index])
         groups.append({"rows": [rows[index] for index in nearest], "labels": dict(counts.most_common())})
     projected, explained = _project(points)
     return {
@@ -78,6 +85,14 @@ def find_clusters(
             for row, (x, y), cluster in zip(rows, projected, members.tolist(), strict=True)
         ],
     }
+
+
+def _classes_at(ds: Dataset, rows: list[int]) -> list[list[str]]:
+    """Return each row's classes, each once, however many objects of it the row has."""
+    if (field := label_field(ds.schema)) is None:
+        return [[] for _ in rows]
+    names = class_names(field)
+    return [list(dict.fromkeys(classes_in(cell, names))) for cell in values_at(ds, field, rows)]
 
 
 def _standardized(vectors: Sequence[np.ndarray]) -> np.ndarray:
@@ -98,7 +113,7 @@ def _k_means(points: np.ndarray, wanted: int, rng: np.random.Generator) -> tuple
     lengths = (points**2).sum(axis=1, keepdims=True)
 
     def distances_to(centres: np.ndarray) -> np.ndarray:
-        return np.maximum(lengths - 2 * points @ centres.T + (centres**2).sum(axis=1), 0).round(9)
+        return np.maximum(lengths - points @ (2 * centres).T + (centres**2).sum(axis=1), 0).round(9)
 
     centres = points[rng.integers(len(points), size=1)]
     nearest = distances_to(centres)[:, 0]
@@ -111,7 +126,8 @@ def _k_means(points: np.ndarray, wanted: int, rng: np.random.Generator) -> tuple
         previous, members = members, distances.argmin(axis=1)
         if (previous == members).all():
             break
-        centres = np.array([points[members == cluster].mean(axis=0) for cluster in np.unique(members)])
+        is_member = members == np.unique(members)[:, np.newaxis]
+        centres = (is_member / is_member.sum(axis=1, keepdims=True)) @ points
     return members, distances.min(axis=1)
 
 

@@ -1,7 +1,7 @@
 """Chosen rows as people know them: by their paths and their class names."""
 
+import re
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,21 @@ def sample_rows(ds: Dataset, count: int, seed: int) -> list[int]:
     return sorted(np.random.default_rng(seed).choice(len(ds), min(count, len(ds)), replace=False).tolist())
 
 
+def short_name_of(ds: Dataset) -> str:
+    """Return the dataset's own name, without the folders above it."""
+    view = view_of(ds)
+    urls = [view.pattern] if view.pattern else [source.folder.url_of() for source in view.sources]
+    return " + ".join(re.split(r"[/\\]", url.rstrip("/\\"))[-1] for url in urls)
+
+
+def classes_in(cell: Any, names: list[str]) -> list[str]:
+    """Name each class in a cell of labels, which holds one, several or a null."""
+    return [] if cell is None else [class_name(names, value) for value in np.ravel(cell).tolist()]
+
+
 def label_names(field: UnischemaField, labels: Column) -> list[str | None]:
-    name_of = partial(class_name, class_names(field))
-    return [None if cell is None else ", ".join(map(name_of, np.ravel(cell).tolist())) for cell in labels]
+    names = class_names(field)
+    return [None if cell is None else ", ".join(classes_in(cell, names)) for cell in labels]
 
 
 def values_at(ds: Dataset, field: UnischemaField, rows: Sequence[int] | np.ndarray) -> Column:

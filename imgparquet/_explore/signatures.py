@@ -27,16 +27,16 @@ _WEIGHTS[(_COARSEST < _WAVES) | (_COARSEST % _WAVES == 0)] *= 0.15
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _LEAST_BANDS = 32
 _MOST_SUMMED = 256  # bytes, in 16 bits
-_VALUES_AT_ONCE = 2**17
+_VALUES_AT_ONCE = 2**19
 # Waves that are this faint beside the constant one may be rounding errors.
 _FAINTEST = 1e-4
 
 
 def signatures_of(field: UnischemaField, column: Column) -> np.ndarray:
-    signatures = np.zeros((len(column), SIGNATURE_BYTES), np.int8)
     if isinstance(column, np.ndarray) and column.size:
         images, step = channels_last(field, column), max(1, _VALUES_AT_ONCE // column[0].size)
         return _scaled(np.concatenate([_waves(images[n : n + step]) for n in range(0, len(images), step)]))
+    signatures = np.zeros((len(column), SIGNATURE_BYTES), np.int8)
     waves = {
         row: _waves(channels_last(field, image)[np.newaxis]) for row, image in present(column) if image.size
     }
