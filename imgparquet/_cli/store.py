@@ -1,6 +1,6 @@
 """`imgparquet store`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -9,6 +9,10 @@ from imgparquet._cli.console import print_json, print_table, say
 from imgparquet._cli.statistics import print_statistics
 from imgparquet._text import counted
 from imgparquet.errors import NotFoundError
+
+if TYPE_CHECKING:
+    from imgparquet._explore.mending import Mend
+    from imgparquet._fs.folder import Folder
 
 
 @click.command()
@@ -48,12 +52,12 @@ def store(
             ("kind", "name", "version", "rows", "created", "description"),
         )
     else:
-        for facts in listed:
-            say(f"{spoken(facts['kind'])} {facts['name']}, version {facts['version']}")
-            _print_entry(facts)
+        for entry, facts in zip(entries, listed, strict=True):
+            say(f"{spoken(entry.kind)} {entry.name}, version {entry.version}")
+            _print_entry(facts, catalog.folder.child(entry.folder))
 
 
-def _print_entry(facts: dict[str, Any]) -> None:
+def _print_entry(facts: dict[str, Any], data: "Folder") -> None:
     lines = [(key, facts[key]) for key in ("description", "created", "url")]
     lines += [("rows", f"{facts['rows']:,}"), ("primary key", ", ".join(facts["primary_key"]))]
     lines += [
@@ -64,7 +68,16 @@ def _print_entry(facts: dict[str, Any]) -> None:
     print_table([line for line in lines if line[1]], indent=2)
     if facts["statistics"]:
         say()
-        print_statistics(facts["statistics"], mends={})
+        print_statistics(facts["statistics"], _mends(data, facts["statistics"].get("findings", {})))
+
+
+def _mends(data: "Folder", findings: dict[str, Any]) -> dict[str, "Mend"]:
+    from imgparquet._explore.mending import mends_of
+    from imgparquet._read.dataset import open_dataset
+
+    if not any(finding["count"] for finding in findings.values()):
+        return {}
+    return mends_of(open_dataset(data.url, storage_options=data.options), findings)
 
 
 def _source_text(source: dict[str, Any]) -> str:

@@ -8,19 +8,15 @@ import numpy as np
 from imgparquet._check import flag, whole_number
 from imgparquet._dask.runner import Runner
 from imgparquet._explore.clusters import SAMPLE_ROWS, feature_fields, find_clusters
-from imgparquet._explore.findings import (
-    Hashed,
-    find_flaws,
-    find_near_duplicates,
-    find_near_shared,
-    find_shared,
-)
-from imgparquet._explore.numbers import MOST_COLUMNS
+from imgparquet._explore.findings import Hashed, find_flaws, find_leaks
 from imgparquet._explore.previews import sample_rows
 from imgparquet._explore.scan import Wanted, scan
 from imgparquet._read.dataset import Dataset, checked_dataset, name_of
 from imgparquet._schema.roles import fields_of_kind, image_fields
 from imgparquet.errors import ImgParquetWarning
+
+# The matrix of correlations grows with the square of this.
+_MOST_CORRELATED = 200
 
 
 def describe(
@@ -82,13 +78,11 @@ def describe(
         result["clusters"] = find_clusters(ds, gathered.features, num_clusters, seed)
     ours = Hashed(ds, gathered.marks, gathered.signatures)
     if findings:
-        result["findings"] = find_flaws(ds, gathered.marks, max_listed)
-        result["findings"]["near_duplicates"] = find_near_duplicates(ours, max_listed)
+        result["findings"] = find_flaws(ours, max_listed)
     if against is not None and other is not None:
-        shared = find_shared(ds, gathered.marks, against, other.marks, max_listed)
-        near = find_near_shared(ours, Hashed(against, other.marks, other.signatures), max_listed)
-        result.setdefault("findings", {}).update(shared=shared, near_shared=near)
-        if not shared["comparable"]:
+        leaks = find_leaks(ours, Hashed(against, other.marks, other.signatures), max_listed)
+        result.setdefault("findings", {}).update(leaks)
+        if not leaks["shared"]["comparable"]:
             _warn(
                 f"No shared image was found, but only equal pixels count as shared. This dataset has "
                 f"{_images_of(ds)}, and {name_of(against)!r} has {_images_of(against)}. "
@@ -99,13 +93,13 @@ def describe(
 
 def _correlated_columns(ds: Dataset) -> list[str]:
     names = [field.name for field in fields_of_kind(ds.schema, "number")]
-    if len(names) > MOST_COLUMNS:
+    if len(names) > _MOST_CORRELATED:
         _warn(
-            f"Correlation covers the first {MOST_COLUMNS} of {len(names):,} numeric columns. "
+            f"Correlation covers the first {_MOST_CORRELATED} of {len(names):,} numeric columns. "
             "Choose others with ds.select(...).",
             stacklevel=4,
         )
-    return names[:MOST_COLUMNS]
+    return names[:_MOST_CORRELATED]
 
 
 def _images_of(ds: Dataset) -> str:

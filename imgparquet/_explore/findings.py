@@ -24,8 +24,8 @@ _LONGEST_LABEL = 40
 _LABELS_AT_ONCE = 2**16
 
 FINDING_TITLES = {
-    "duplicates": "Duplicate images",
     "conflicting_labels": "Duplicates with different labels",
+    "duplicates": "Duplicate images",
     "blank": "Blank images",
     "near_duplicates": "Near-duplicate images",
     "shared": "Images shared with another dataset",
@@ -72,59 +72,45 @@ def _marks(images: np.ndarray) -> np.ndarray:
     return marks
 
 
-def find_flaws(ds: Dataset, marks: Marks, max_listed: int | None) -> dict[str, Any]:
+def find_flaws(ours: Hashed, max_listed: int | None) -> dict[str, Any]:
+    ds, marks, signatures = ours
     label = label_field(ds.schema)
-    duplicates = {column: repeated_rows(values) for column, values in marks.items()}
-    found = {
-        "duplicates": duplicates,
-        "conflicting_labels": {
-            column: _with_mixed_labels(ds, label, marks[column], rows) if label else rows[:0]
-            for column, rows in duplicates.items()
-        },
-        "blank": {column: np.flatnonzero(values & _BLANK) for column, values in marks.items()},
+    repeated = {column: repeated_rows(values) for column, values in marks.items()}
+    mixed = {
+        column: _with_mixed_labels(ds, label, marks[column], repeated[column]) for column in marks if label
     }
+    blank = {column: np.flatnonzero(values & _BLANK) for column, values in marks.items()}
+    near = {column: _near_marks(values, signatures[column]) for column, values in marks.items()}
+
+    def finding(grouped_by: Marks, found: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        groups = _listed(ds, _groups(grouped_by, found), max_listed)
+        return {"count": sum(map(len, found.values())), "groups": groups}
+
+    # People mend these from the top. If duplicates went first, chance would settle each conflict of labels.
     return {
-        name: {
-            "count": sum(map(len, rows.values())),
-            "groups": _listed(ds, _groups(marks, rows), max_listed),
-        }
-        for name, rows in found.items()
+        "conflicting_labels": finding(marks, mixed),
+        "duplicates": finding(marks, repeated),
+        "blank": finding(marks, blank),
+        "near_duplicates": finding(near, {column: np.flatnonzero(values) for column, values in near.items()}),
     }
 
 
-def find_shared(
-    ds: Dataset, marks: Marks, other: Dataset, other_marks: Marks, max_listed: int | None
-) -> dict[str, Any]:
-    theirs = np.concatenate([np.empty(0, np.uint64), *other_marks.values()])
-    count, groups = _in_both(ds, marks, other, theirs, max_listed)
-    is_comparable = bool(count) or _are_stored_alike(ds, other)
-    return {"against": name_of(other), "comparable": is_comparable, "count": count, "groups": groups}
-
-
-def find_near_duplicates(ours: Hashed, max_listed: int | None) -> dict[str, Any]:
-    marks = {column: _near_marks(ours.marks[column], ours.signatures[column]) for column in ours.marks}
-    rows = {column: np.flatnonzero(values) for column, values in marks.items()}
-    return {
-        "count": sum(map(len, rows.values())),
-        "groups": _listed(ours.ds, _groups(marks, rows), max_listed),
-    }
-
-
-def find_near_shared(ours: Hashed, other: Hashed, max_listed: int | None) -> dict[str, Any]:
-    """Find our images that resemble one of theirs. Those that equal one are `shared`, and are left out."""
+def find_leaks(ours: Hashed, other: Hashed, max_listed: int | None) -> dict[str, Any]:
+    """Find our images that equal one of theirs, and among the rest, those that resemble one."""
+    # Our columns end to end, and then theirs.
     exact = np.concatenate([np.empty(0, np.uint64), *ours.marks.values(), *other.marks.values()])
-    signatures = [
-        np.empty((0, SIGNATURE_BYTES), np.int8),
-        *ours.signatures.values(),
-        *other.signatures.values(),
-    ]
+    no_signatures = np.empty((0, SIGNATURE_BYTES), np.int8)
+    signatures = np.concatenate([no_signatures, *ours.signatures.values(), *other.signatures.values()])
     own = len(ours.marks) * len(ours.ds)
-    near, theirs = np.split(_near_marks(exact, np.concatenate(signatures)), [own])
-    near[np.isin(exact[:own], exact[own:])] = 0
-    marks = dict(zip(ours.marks, near.reshape(len(ours.marks), len(ours.ds)), strict=True))
-    count, groups = _in_both(ours.ds, marks, other.ds, theirs, max_listed)
-    is_comparable = bool(ours.marks and other.marks)
-    return {"against": name_of(other.ds), "comparable": is_comparable, "count": count, "groups": groups}
+    our_near, their_near = np.split(_near_marks(exact, signatures), [own])
+    our_near[np.isin(exact[:own], exact[own:])] = 0
+    near_marks = dict(zip(ours.marks, our_near.reshape(len(ours.marks), len(ours.ds)), strict=True))
+
+    shared = _in_both(ours.ds, ours.marks, other.ds, exact[own:], max_listed)
+    shared["comparable"] = bool(shared["count"]) or _are_stored_alike(ours.ds, other.ds)
+    near = _in_both(ours.ds, near_marks, other.ds, their_near, max_listed)
+    near["comparable"] = bool(ours.marks and other.marks)
+    return {"shared": shared, "near_shared": near}
 
 
 def _near_marks(marks: np.ndarray, signatures: np.ndarray) -> np.ndarray:
@@ -139,7 +125,7 @@ def _near_marks(marks: np.ndarray, signatures: np.ndarray) -> np.ndarray:
 
 def _in_both(
     ds: Dataset, marks: Marks, other: Dataset, theirs: np.ndarray, max_listed: int | None
-) -> tuple[int, list[dict[str, Any]]]:
+) -> dict[str, Any]:
     """Count and list the rows whose mark is among theirs, which run column after column."""
     order = np.argsort(theirs, kind="stable")
     theirs = theirs[order]
@@ -154,19 +140,19 @@ def _in_both(
 
     groups = _listed(ds, map(with_their_rows, _groups(marks, shared)), max_listed)
     _add_names(other, groups, "other_")
-    return sum(map(len, shared.values())), groups
+    return {"against": name_of(other), "count": sum(map(len, shared.values())), "groups": groups}
 
 
 def members(group: dict[str, Any], prefix: str = "") -> list[str]:
     """Name each listed row of a finding's group, with its label unless its folder says that already."""
     pairs = zip(group.get(f"{prefix}paths", []), group.get(f"{prefix}labels", []), strict=True)
     return [
-        path if label is None or path.startswith(f"{label}/") else f"{path} ({short_label(label)})"
+        path if label is None or path.startswith(f"{label}/") else f"{path} ({_shortened(label)})"
         for path, label in pairs
     ]
 
 
-def short_label(label: str) -> str:
+def _shortened(label: str) -> str:
     """The label of a row with many objects names every one."""
     return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 1]}…"
 

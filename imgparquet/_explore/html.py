@@ -14,9 +14,9 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from imgparquet._explore.findings import FINDING_TITLES, members, short_label
+from imgparquet._explore.findings import FINDING_TITLES, members
 from imgparquet._explore.mending import Mend
-from imgparquet._explore.previews import present, sample_rows, values_at
+from imgparquet._explore.previews import present, sample_rows, short_name_of, values_at
 from imgparquet._explore.thumbnails import Thumbnail, legend_of, needs_room, thumbnails
 from imgparquet._read.dataset import Dataset, name_of
 from imgparquet._schema.dtypes import dtype_name
@@ -96,7 +96,7 @@ def report_html(
         "report.html",
         ds=ds,
         url=name_of(ds),
-        name=name_of(ds).rstrip("/").rpartition("/")[2],
+        name=short_name_of(ds),
         date=datetime.now(UTC).date().isoformat(),
         version=version("imgparquet"),
         filters=filters,
@@ -120,7 +120,6 @@ def report_html(
         },
         histogram_plot=histogram_plot,
         members=members,
-        short_label=short_label,
     )
 
 
@@ -129,15 +128,15 @@ def _samples(ds: Dataset, classes: list[str], seed: int) -> dict[str | None, lis
     if not image_fields(ds.schema) or not len(ds):
         return {}
     label = label_field(ds.schema)
-    side, share_shown = (_ROOMY_SIDE, 0.5) if needs_room(ds.schema) else (_SIDE, 1)
+    side, fewer = (_ROOMY_SIDE, 2) if needs_room(ds.schema) else (_SIDE, 1)
     if not (label and classes):
-        return {None: _pictures(ds, [sample_rows(ds, int(_UNLABELLED_SAMPLES * share_shown), seed)], side)[0]}
+        return {None: _pictures(ds, [sample_rows(ds, _UNLABELLED_SAMPLES // fewer, seed)], side)[0]}
     rows_of: dict[str, list[int]] = {name: [] for name in classes}
     unfilled, names = set(classes), class_names(label)
     for row, value in _labels_at_random(ds, label, seed):
         if (name := class_name(names, value)) in unfilled:
             rows_of[name].append(row)
-            if len(rows_of[name]) == _SAMPLES_PER_CLASS * share_shown:
+            if len(rows_of[name]) == _SAMPLES_PER_CLASS // fewer:
                 unfilled.remove(name)
                 if not unfilled:
                     break

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,18 +11,19 @@ import numpy as np
 
 from imgparquet._edit.target import editable_view
 from imgparquet._explore.describe import describe
-from imgparquet._explore.previews import values_at
+from imgparquet._explore.previews import short_name_of, values_at
 from imgparquet._read.dataset import Dataset, name_of, view_of
-from imgparquet._schema.roles import image_shape
+from imgparquet._schema.roles import channels_last
 from imgparquet.errors import ImgParquetError, OptionError
 
 _LEAKS = ("shared", "near_shared")
 _ROWS_AT_ONCE = 16
+_SAYS_COPY = re.compile(r"(?<![a-z])copy(?![a-z])", re.IGNORECASE)
 _EFFECTS = {
-    "duplicates": "To keep the first of each group",
     "conflicting_labels": "To delete them all, since the right label is unknown",
+    "duplicates": "To keep the one with the plainest name in each group",
     "blank": "To delete them",
-    "near_duplicates": "To keep the largest of each group, once you have looked at them",
+    "near_duplicates": "To keep the most detailed of each group, once you have looked at them",
     "shared": "To delete them from this dataset",
     "near_shared": "To delete them from this dataset, once you have looked at them",
 }
@@ -34,7 +36,12 @@ class Mend(NamedTuple):
 
 
 def mends_of(
-    ds: Dataset, findings: dict[str, Any], against: Dataset | None, filters: Sequence[str], *, is_pinned: bool
+    ds: Dataset,
+    findings: dict[str, Any],
+    against: Dataset | None = None,
+    filters: Sequence[str] = (),
+    *,
+    is_pinned: bool = False,
 ) -> dict[str, Mend]:
     """Return the command for each finding that has rows. `filters` made the view, and `--snapshot` pinned it.
 
@@ -43,10 +50,7 @@ def mends_of(
     target, copy, remarks = name_of(ds), "", []
     if not _is_editable(ds):
         # Beside the user, since the dataset's own folder is another tool's or a store's.
-        target = (
-            re.sub(r"\W+", "-", name_of(ds).rstrip("/\\").rpartition("/")[2]).strip("-")[-60:] + "-mended"
-        )
-        target = target.removeprefix("-")
+        target = re.sub(r"\W+", "-", f"{short_name_of(ds)[-60:]}-mended").lstrip("-")
         copy = f"{_command('build', name_of(ds), target, '--keep-encoded', '--resume')} && "
         remarks.append(f"This dataset cannot be edited, so the line mends a copy, {target}.")
     elif is_pinned:
@@ -69,7 +73,7 @@ def rows_to_delete(ds: Dataset, finding: str, against: Dataset | None, **running
         raise OptionError(
             f"--against names {name_of(ds)!r} itself, with which it shares every image. Name the other dataset."
         )
-    found = describe(
+    groups = describe(
         ds,
         summary=False,
         histograms=False,
@@ -79,25 +83,41 @@ def rows_to_delete(ds: Dataset, finding: str, against: Dataset | None, **running
         against=against,
         max_listed=None,
         **running,
-    )["findings"][finding]
-    groups = [group["rows"] for group in found["groups"]]
-    if finding == "near_duplicates":
-        groups = _largest_first(ds, found["groups"])
-    kept = int(finding in ("duplicates", "near_duplicates"))
-    return sorted({row for rows in groups for row in rows[kept:]})
+    )["findings"][finding]["groups"]
+    if finding not in ("duplicates", "near_duplicates"):
+        return sorted({row for group in groups for row in group["rows"]})
+    details = _details(ds, groups) if finding == "near_duplicates" else {}
+    kept: set[int] = set()
+    deleted: set[int] = set()
+    for group in groups:
+        ranks = {
+            row: (-details.get((group["column"], row), 0), bool(_SAYS_COPY.search(path)), len(path), path)
+            for row, path in zip(group["rows"], group["paths"], strict=True)
+        }
+        # With several image columns, a row can be in several groups, and each must keep one.
+        if left := [row for row in sorted(ranks, key=ranks.__getitem__) if row not in deleted]:
+            if kept.isdisjoint(left):
+                kept.add(left[0])
+            deleted |= set(left) - kept
+    return sorted(deleted)
 
 
-def _largest_first(ds: Dataset, groups: list[dict[str, Any]]) -> list[list[int]]:
-    """Order each group's rows by their number of values, so that an original outlives its thumbnail."""
-    sizes: dict[tuple[str, int], int] = {}
+def _details(ds: Dataset, groups: list[dict[str, Any]]) -> dict[tuple[str, int], int]:
+    """Return how many bytes each image takes when it is compressed without loss, much as in a PNG.
+
+    Its size would not do, since a build gives a thumbnail the same size as its original.
+    """
+    details = {}
     for column in {group["column"] for group in groups}:
         field = ds.schema.fields[column]
         rows = sorted(row for group in groups if group["column"] == column for row in group["rows"])
-        for start in range(0, len(rows) if None in image_shape(field) else 0, _ROWS_AT_ONCE):
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
             part = rows[start : start + _ROWS_AT_ONCE]
             for row, image in zip(part, values_at(ds, field, part), strict=True):
-                sizes[column, row] = np.size(image)
-    return [sorted(g["rows"], key=lambda row: -sizes.get((g["column"], row), 0)) for g in groups]
+                with np.errstate(all="ignore"):
+                    steps = np.diff(channels_last(field, image), axis=1)
+                details[column, row] = len(zlib.compress(steps.tobytes(), 1))
+    return details
 
 
 def _is_itself(ds: Dataset, against: Dataset | None) -> bool:

@@ -19,8 +19,6 @@ MOST_BINS = 256
 _FLOAT_DIGITS = sys.float_info.mant_dig - 1
 _SMALLEST_EXPONENT = sys.float_info.min_exp
 _LARGEST_FLOAT = Fraction(sys.float_info.max)
-# The matrix of correlations grows with the square of this.
-MOST_COLUMNS = 200
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 from support.shortcuts import run, write
 
 import imgparquet as ip
@@ -88,7 +89,41 @@ def test_the_report_has_the_same_lines_and_all_run_in_a_row(tmp_path):
     for line in lines:
         run_here(line)
     assert not lines_of(url, "--against", other)
-    assert set(FLAWS) - deleted_from(url) == {"copy-a", "cat", "original", "sound"}
+    assert set(FLAWS) - deleted_from(url) == {"copy-a", "original", "sound"}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["copy.png", "0008.png"],
+        ["copy.jpg", "microscopy of a leaf.jpg"],
+        ["IMG_7 (1).jpg", "Copy of IMG_7.jpg", "IMG_7 - Kopie.jpg", "backup/IMG_7.jpg", "IMG_7.jpg"],
+        ["b.jpg", "a.jpg"],
+    ],
+)
+def test_of_duplicates_the_plainest_name_stays(tmp_path, names):
+    url = write([{"image": np.asarray(scene(1)), "path": name} for name in names], tmp_path / "d").url
+    run("delete", url, "--finding", "duplicates")
+    assert list(ip.open_dataset(url)[:]["path"]) == names[-1:]
+
+
+@pytest.mark.slow
+def test_a_photo_outlives_its_poorer_copies_that_were_built_to_the_same_size(shared_data, tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    with Image.open(shared_data / "photos" / "n02129604_tiger.JPEG") as photo:
+        photo.save(folder / "the original.png")
+        photo.reduce(4).save(folder / "a.png")
+        photo.convert("L").save(folder / "b.png")
+    url = write(ip.from_images(folder, size=224), tmp_path / "d").url
+    run("delete", url, "--finding", "near_duplicates")
+    assert list(ip.open_dataset(url)[:]["path"]) == ["the original.png"]
+
+
+def test_no_picture_is_lost_when_two_columns_have_duplicates(tmp_path):
+    left, right = (np.stack([scene(seed) for seed in seeds]) for seeds in ((1, 1, 2), (3, 4, 4)))
+    url = write(ip.from_arrays(left_image=left, right_image=right, id=np.arange(3)), tmp_path / "d").url
+    run("delete", url, "--finding", "duplicates")
+    assert list(ip.open_dataset(url)[:]["id"]) == [0, 2]
 
 
 @pytest.mark.slow
@@ -118,6 +153,8 @@ def test_a_dataset_that_cannot_be_edited_is_mended_in_a_copy(tmp_path, monkeypat
         pq.write_table(table, url := str(tmp_path / "it's theirs.parquet"))
     lines = lines_of(url)
     assert len(lines) == 2 and "cannot be edited" in run("stats", url).stdout
+    if kind == "feature store":
+        assert all(line in run("store", "store", "scenes").stdout for line in lines)
     for line in lines:
         run_here(line)
     (copy,) = tmp_path.glob("*-mended")
