@@ -24,7 +24,6 @@ def demo(dest: str | None) -> None:
 
     The dataset is kept if you name a DEST.
     """
-
     import imgparquet as ip
     from imgparquet._build.plan import write_options
     from imgparquet._build.write import run_build

@@ -1,6 +1,5 @@
 """`imgparquet stats`, `show` and `report`."""
 
-import ast
 import io
 from collections.abc import Callable
 from pathlib import PurePath
@@ -108,7 +107,6 @@ def report(output: str, **given: Any) -> None:
     type=click.IntRange(16, 1024),
     help="Pixels per side.  [default: 128; 256 with boxes or captions]",
 )
-@click.option("--crop", help='Show what training will see, as in "RandomResizedCrop(224, flip=0.5)".')
 @click.option("--column", help="The image column, where there are several.")
 @click.option("--no-masks", is_flag=True, help="Do not lay masks over the images.")
 @click.option("--font", type=click.Path(exists=True, dir_okay=False), help="A font file, for other scripts.")
@@ -117,7 +115,6 @@ def show(
     count: int,
     first: bool,
     size: int | None,
-    crop: str | None,
     column: str | None,
     no_masks: bool,
     font: str | None,
@@ -134,7 +131,7 @@ def show(
     sheet = contact_sheet(
         ds,
         count,
-        crop=crop and _parse_crop(crop),
+        crop=None,
         seed=seed,
         size=size,
         column=column,
@@ -146,26 +143,6 @@ def show(
     buffer = io.BytesIO()
     sheet.save(buffer, image_format, quality=90)
     _save(output, buffer.getvalue(), given["storage_options"])
-
-
-def _parse_crop(text: str) -> Any:
-    """Read a crop as it is written in Python. Only literal arguments are taken, and nothing is run."""
-    from imgparquet._read.crops import CenterCrop, RandomCrop, RandomResizedCrop
-
-    kinds: dict[str, Any] = {
-        kind.__name__.lower(): kind for kind in (RandomResizedCrop, RandomCrop, CenterCrop)
-    }
-    try:
-        call: Any = ast.parse(text.strip().removeprefix("ip."), mode="eval").body
-        options = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-        return kinds[call.func.id.lower()](*map(ast.literal_eval, call.args), **options)
-    except OptionError:
-        raise
-    except (SyntaxError, ValueError, TypeError, AttributeError, KeyError):
-        raise OptionError(
-            f'{text!r} is not a crop. Write it as in Python: "RandomResizedCrop(224, flip=0.5)", '
-            '"RandomCrop(32, padding=4)" or "CenterCrop(224, fraction=0.875)".'
-        ) from None
 
 
 def _open_view(

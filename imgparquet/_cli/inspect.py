@@ -31,8 +31,8 @@ def info(url: str, snapshot: int | str | None, storage_options: dict[str, Any] |
     from imgparquet._read.dataset import open_dataset, view_of
 
     folder = open_folder(url, storage_options)
-    own = folder.stat()
-    history = _history(folder) if own and own.is_folder else {"snapshots": [], "unfinished_builds": []}
+    entry = folder.stat()
+    history = _history(folder) if entry and entry.is_folder else {"snapshots": [], "unfinished_builds": []}
     if history["unfinished_builds"] and not ((latest := latest_snapshot(folder)) and latest.schema):
         if as_json:
             print_json({"url": folder.url_of(), "snapshot": None, "rows": None, **history})

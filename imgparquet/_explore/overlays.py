@@ -1,7 +1,6 @@
 """What is drawn over a thumbnail: a mask of classes, a mask for each object, and boxes with their class names."""
 
 import colorsys
-import unicodedata
 from collections.abc import Iterable, Sequence
 from math import ceil
 from pathlib import Path
@@ -13,7 +12,7 @@ from PIL.ImageFont import FreeTypeFont
 
 from imgparquet._schema.roles import channels_last
 from imgparquet._schema.unischema import UnischemaField
-from imgparquet._text import printable
+from imgparquet._text import composed, printable
 from imgparquet.errors import OptionError
 
 # Latin, Greek and Cyrillic. Pillow's own font has no letters beyond ASCII.
@@ -41,8 +40,8 @@ def load_font(file: str | None, size: int) -> FreeTypeFont:
 
 
 def fitted(text: str, font: FreeTypeFont, width: int, *, keep_end: bool = False) -> str:
-    # macOS stores "é" in a file name as two characters.
-    text = printable(unicodedata.normalize("NFC", text))
+    """Shorten a text to this many pixels."""
+    text = printable(composed(text))
     shown = text = text[-_LONGEST_TEXT:] if keep_end else text[:_LONGEST_TEXT]
     while text and font.getlength(shown) > width:
         text = text[1:] if keep_end else text[:-1]

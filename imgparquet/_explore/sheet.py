@@ -4,7 +4,7 @@ import os
 import reprlib
 from bisect import bisect_right
 from collections.abc import Sequence
-from math import ceil, sqrt
+from math import ceil, floor, sqrt
 from typing import Any
 
 from PIL import Image, ImageDraw
@@ -12,7 +12,7 @@ from PIL.ImageFont import FreeTypeFont
 
 from imgparquet._check import column_name, text, whole_number
 from imgparquet._explore.overlays import fitted, load_font
-from imgparquet._explore.previews import sample_rows
+from imgparquet._explore.previews import sample_rows, short_name_of
 from imgparquet._explore.thumbnails import Thumbnail, enlarged, legend_of, needs_room, thumbnails
 from imgparquet._read.cropping import checked_crop
 from imgparquet._read.dataset import Dataset, name_of
@@ -69,7 +69,7 @@ def contact_sheet(
     rows = range(count) if first else sample_rows(ds, count, seed)
     tiles = thumbnails(ds, rows, side, column=column, masks=masks, crop=crop, seed=seed, font=font)
     cropped = crop and f"{type(crop).__name__} to {crop.size[0]}×{crop.size[1]}"
-    title = [name_of(ds), *filters, cropped, f"{count:,} of {counted(len(ds), 'row')}"]
+    title = [short_name_of(ds), *filters, cropped, f"{count:,} of {counted(len(ds), 'row')}"]
     return _lay_out(tiles, side, " · ".join(filter(None, title)), font)
 
 
@@ -140,8 +140,9 @@ def _wrapped(caption: str, font: FreeTypeFont, width: int) -> list[str]:
 
 def _across(count: int) -> int:
     """Return how many tiles go in a line: enough for a landscape sheet, and if possible with no gap at its end."""
-    wanted = min(ceil(sqrt(count * 1.6)), count)
-    return next((across for across in (wanted, wanted + 1, wanted - 1) if count % across == 0), wanted)
+    ideal = sqrt(count * 1.6)
+    full = [across for across in range(ceil(sqrt(count)), floor(sqrt(count * 3)) + 1) if count % across == 0]
+    return min(full, key=lambda across: abs(across - ideal), default=round(ideal))
 
 
 def _lay_out_legend(

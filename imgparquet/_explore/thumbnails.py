@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
+from PIL.ImageFont import FreeTypeFont
 
 from imgparquet._explore import overlays
 from imgparquet._explore.overlays import Ink, color_of
-from imgparquet._explore.previews import paths_at
+from imgparquet._explore.previews import classes_in, paths_at
 from imgparquet._read.crops import Crop
 from imgparquet._read.dataset import Dataset
 from imgparquet._read.io.columns import rows_of
@@ -21,7 +22,6 @@ from imgparquet._schema.roles import (
     boxes_field,
     caption_field,
     channels_last,
-    class_name,
     class_names,
     fields_of_kind,
     image_fields,
@@ -110,12 +110,18 @@ class _Draft(NamedTuple):
     tile: Thumbnail
     mask_values: np.ndarray = _NO_VALUES
     mask_names: Sequence[str] = ()
-    boxes: tuple[np.ndarray, list[Ink], list[str | None]] | None = None
+    boxes: tuple[np.ndarray, Sequence[Ink], Sequence[str | None]] | None = None
 
 
 class _Painter:
     def __init__(
-        self, schema: Unischema, image: UnischemaField, side: int, masks: bool, boxes: bool, font: Any
+        self,
+        schema: Unischema,
+        image: UnischemaField,
+        side: int,
+        masks: bool,
+        boxes: bool,
+        font: FreeTypeFont,
     ) -> None:
         self._image, self._side, self._font = image, side, font
         listed = annotation_fields(schema.fields.values()).get("masks")
@@ -135,24 +141,20 @@ class _Painter:
             return _Draft(tile)
         pixels = channels_last(self._image, cell)
         picture, size = _picture(pixels, self._side), pixels.shape[:2]
-        masks = [(f, row[f.name]) for f in self._masks if row[f.name] is not None and len(row[f.name])]
-        instances = next((mask for f, mask in masks if overlays.holds_instances(f, mask, size)), None)
-        classes = [(f, mask) for f, mask in masks if not overlays.holds_instances(f, mask, size)]
-        boxes = row[self._boxes.name] if self._boxes else None
-        has_boxes = boxes is not None and len(boxes) > 0 and np.shape(boxes)[1:] == (4,)
-        if has_boxes or instances is not None:  # lines and letters need the pixels of the final size
+        instances, regions = self._masks_of(row, size)
+        boxes = self._boxes_of(row)
+        if len(boxes) or instances is not None:  # lines and letters need the pixels of the final size
             picture = enlarged(picture, self._side)
         if instances is not None:
             colors, _ = self._objects(row, len(instances), tile.legend)
             picture = overlays.with_instances(picture, instances, colors)
         draft = _Draft(tile._replace(picture=picture))
-        if classes and classes[0][1].size:
-            field, mask = classes[0]
-            values = overlays.mask_values(field, mask, picture)
-            draft = draft._replace(mask_values=values, mask_names=self._names[field.name])
-        if has_boxes:
+        if regions:
+            values = overlays.mask_values(regions, row[regions.name], picture)
+            draft = draft._replace(mask_values=values, mask_names=self._names[regions.name])
+        if len(boxes):
             scale = np.tile(np.divide(picture.size, size[::-1]), 2)
-            draft = draft._replace(boxes=(boxes * scale, *self._objects(row, len(boxes), tile.legend)))  # type: ignore[operator, arg-type]
+            draft = draft._replace(boxes=(boxes * scale, *self._objects(row, len(boxes), tile.legend)))
         return draft
 
     def finish(self, draft: _Draft, colored: set[int]) -> Thumbnail:
@@ -168,22 +170,35 @@ class _Painter:
             overlays.draw_boxes(picture, *draft.boxes, self._font)
         return draft.tile._replace(picture=picture)
 
-    def _objects(self, row: dict[str, Any], count: int, legend: Legend) -> tuple[list[Ink], list[str | None]]:
+    def _masks_of(self, row: dict[str, Any], size: tuple[int, int]) -> tuple[Any, UnischemaField | None]:
+        """Return the row's first stack of instance masks, and the field of its first mask of classes."""
+        filled = [field for field in self._masks if row[field.name] is not None and len(row[field.name])]
+        stacked = [field for field in filled if overlays.holds_instances(field, row[field.name], size)]
+        regions = next((field for field in filled if field not in stacked and row[field.name].size), None)
+        return row[stacked[0].name] if stacked else None, regions
+
+    def _boxes_of(self, row: dict[str, Any]) -> np.ndarray:
+        boxes = row[self._boxes.name] if self._boxes else None
+        return np.asarray(boxes) if boxes is not None and np.shape(boxes)[1:] == (4,) else np.empty((0, 4))
+
+    def _objects(
+        self, row: dict[str, Any], count: int, legend: Legend
+    ) -> tuple[list[Ink], Sequence[str | None]]:
         """Return each object's colour and class name. Without a label for each, they just differ in colour."""
         labels = row[self._labels.name] if self._labels else None
         if not self._labels or labels is None or len(labels) != count:
             return [color_of(index) for index in range(count)], [None] * count
         values = np.asarray(labels).tolist()
-        names = [class_name(self._names[self._labels.name], value) for value in values]
+        names = classes_in(labels, self._names[self._labels.name])
         numbers = [value if isinstance(value, int) else sum(value.encode()) for value in values]
         colors = [color_of(number) for number in numbers]
         legend.update(zip(zip(numbers, names, strict=True), colors, strict=True))
-        return colors, [*names]
+        return colors, names
 
     def _label_of(self, row: dict[str, Any]) -> str | None:
         if not self._label or (cell := row[self._label.name]) is None:
             return None
-        uses = Counter(class_name(self._names[self._label.name], value) for value in np.ravel(cell).tolist())
+        uses = Counter(classes_in(cell, self._names[self._label.name]))
         return ", ".join(name if count == 1 else f"{name} ×{count}" for name, count in uses.most_common())
 
     def _caption_of(self, row: dict[str, Any]) -> str | None:

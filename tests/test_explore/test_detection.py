@@ -93,9 +93,6 @@ def test_a_crop_shows_what_the_reader_gives(tmp_path):
     ds, crop = write(ip.from_arrays(image=images), tmp_path / "d"), ip.RandomResizedCrop(64, flip=0.5)
     given = next(ds.reader(batch_size=5, crop=crop, seed=3))["image"]
     assert np.array_equal(first_tile(ds.subset([4, 2]).show(crop=crop, seed=3, size=64), 64), given[4])
-    typed = ["--crop", "RandomResizedCrop(64, flip=0.5)", "--seed", 3, "--size", 64, "-o", tmp_path / "s.png"]
-    run("show", ds.url, *typed)
-    assert np.array_equal(Image.open(tmp_path / "s.png"), ds.show(crop=crop, seed=3, size=64))
 
 
 def test_boxes_and_masks_follow_the_crop(scenes):
@@ -140,6 +137,14 @@ def test_objects_are_counted_by_class_and_image_and_boxes_are_measured(scenes):
     assert "5 boxes; 1 image without any" in run("stats", scenes.url).stdout
 
 
+def test_a_cluster_counts_its_rows_that_hold_each_class(tmp_path):
+    ds = write(
+        [row_of(objects) | {"weight": n} for n, objects in enumerate(OBJECTS)], tmp_path / "d", [LABELS]
+    )
+    (group,) = ip.describe(ds, num_clusters=1)["clusters"]["groups"]
+    assert group["labels"] == {"cat": 2, "Größe": 1}
+
+
 def test_the_report_and_the_notebook_draw_boxes_and_show_captions(scenes, words):
     page = report(scenes.url)
     assert "cat 4 · in 2 images Größe 1 · in 1 image" in page.section("objects").text
@@ -166,11 +171,3 @@ def test_the_report_and_the_notebook_draw_boxes_and_show_captions(scenes, words)
 def test_a_mistake_in_show_is_named(tmp_path, options, error, message):
     with pytest.raises(error, match=message):
         write([row_of(OBJECTS[0])], tmp_path / "d").show(**options)
-
-
-@pytest.mark.parametrize(
-    "crop", ["224", "Crop(3)", "CenterCrop(", "CenterCrop(open('x', 'w'))", "CenterCrop()"]
-)
-def test_a_crop_that_cannot_be_read_gets_examples(tmp_path, crop):
-    url = write([row_of([])], tmp_path / "d").url
-    assert "CenterCrop(224" in run("show", url, "--crop", crop, "-o", tmp_path / "s.png", status=1).stderr

@@ -1,3 +1,4 @@
+import shutil
 import unicodedata
 
 import numpy as np
@@ -89,6 +90,19 @@ def test_captions_have_class_names_with_their_accents_and_the_datasets_row_numbe
     font = captions["Größe"]
     missing_glyph = bytes(font.getmask("\uffff"))
     assert all(bytes(font.getmask(letter)) != missing_glyph for letter in "êößłžЖλ")
+
+
+def test_the_title_names_the_dataset_and_not_the_folders_above_it(colors, captions, tmp_path):
+    ds = ip.open_dataset(colors)
+    ds.show()
+    ip.concat([ds, ip.open_dataset(shutil.copytree(colors, tmp_path / "more"))]).show()
+    assert {"colors · 12 of 12 rows", "colors + more · 24 of 24 rows"} <= set(captions)
+
+
+@pytest.mark.parametrize(("rows", "across"), [(1, 1), (3, 3), (7, 3), (9, 3), (16, 4), (24, 6), (40, 8)])
+def test_the_last_line_is_full_where_the_rows_allow(colors, rows, across):
+    sheet = ip.open_dataset(colors).subset([0] * rows).show(rows, size=SIZE)
+    assert (np.asarray(sheet)[50] == COLORS[0]).all(axis=1).sum() == across * SIZE
 
 
 def test_masks_tint_their_own_pixels_and_not_the_padding(show, tmp_path, captions):
