@@ -13,18 +13,17 @@ import torch
 from torch import nn
 
 import imgparquet as ip
-import imgparquet.torch
+from imgparquet.torch import loader
 
 STORED_SIZE, CROP_SIZE = 36, 32
+NORMALIZE = 0.5, 1.0  # mean and standard deviation
 EPOCHS = 5
 CHECKPOINT_EVERY = 500
 
 
-def augment(row: dict, rng: np.random.Generator) -> dict:
-    """Crop and dim at random. `rng` depends on the seed, epoch and row alone, so a resume draws the same."""
-    top, left = rng.integers(0, STORED_SIZE - CROP_SIZE + 1, 2)
-    crop = row["image"][top : top + CROP_SIZE, left : left + CROP_SIZE]
-    return {**row, "image": (crop * rng.uniform(0.7, 1)).astype(np.uint8)}
+def dim(row: dict, rng: np.random.Generator) -> dict:
+    """`rng` depends on the seed, epoch and row alone, so a resume draws the same."""
+    return {**row, "image": (row["image"] * rng.uniform(0.7, 1)).astype(np.uint8)}
 
 
 def make_model(classes: int) -> nn.Module:
@@ -35,17 +34,14 @@ def make_model(classes: int) -> nn.Module:
     )
 
 
-def as_input(images: torch.Tensor) -> torch.Tensor:
-    return images.permute(0, 3, 1, 2) / 255 - 0.5
-
-
 def train(ds: ip.Dataset, url: str, storage_options: dict, stop_at: int | None = None) -> nn.Module:
     """Train from the newest checkpoint under `url`, if there is one, to the end or to step `stop_at`."""
     torch.manual_seed(0)
     model = make_model(len(ds.classes))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.002)
+    augmentation = {"crop": ip.RandomCrop(CROP_SIZE), "transform": dim}
     # One pass over this loader covers all the epochs, so its state is all that says where training stands.
-    batches = imgparquet.torch.loader(ds, batch_size=64, shuffle=True, epochs=EPOCHS, transform=augment)
+    batches = loader(ds, batch_size=64, shuffle=True, epochs=EPOCHS, normalize=NORMALIZE, **augmentation)
     parts = {"model": model, "optimizer": optimizer, "batches": batches}
     fs, folder = fsspec.url_to_fs(url, **storage_options)
     fs.makedirs(folder, exist_ok=True)
@@ -63,7 +59,7 @@ def train(ds: ip.Dataset, url: str, storage_options: dict, stop_at: int | None =
 
     last, losses = done + len(batches), []
     for step, batch in enumerate(batches, done + 1):
-        loss = nn.functional.cross_entropy(model(as_input(batch["image"])), batch["label"])
+        loss = nn.functional.cross_entropy(model(batch["image"]), batch["label"])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -82,11 +78,10 @@ def train(ds: ip.Dataset, url: str, storage_options: dict, stop_at: int | None =
 
 @torch.no_grad()
 def accuracy(model: nn.Module, ds: ip.Dataset) -> float:
-    centre = slice((STORED_SIZE - CROP_SIZE) // 2, (STORED_SIZE + CROP_SIZE) // 2)
+    centre = ip.CenterCrop(CROP_SIZE, fraction=CROP_SIZE / STORED_SIZE)
     correct = 0
-    for batch in imgparquet.torch.loader(ds, batch_size=512):
-        scores = model(as_input(batch["image"][:, centre, centre]))
-        correct += (scores.argmax(1) == batch["label"]).sum().item()
+    for batch in loader(ds, batch_size=512, crop=centre, normalize=NORMALIZE):
+        correct += (model(batch["image"]).argmax(1) == batch["label"]).sum().item()
     return correct / max(len(ds), 1)
 
 
