@@ -46,7 +46,9 @@ def test_the_python_of_a_page_runs(page, photos):
     run(["page.py"], photos.parent)
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/command-line.md", "docs/editing.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/command-line.md", "docs/editing.md", "docs/exploring.md"]
+)
 def test_the_commands_of_a_page_run(name, photos):
     commands = re.findall(r"^\$ (imgparquet .*)", "".join(blocks(ROOT / name, "console")), re.M)
     assert commands
