@@ -8,6 +8,7 @@ from imgparquet._export.shards import write_shards
 from imgparquet._fs.folder import Folder
 from imgparquet._fs.names import is_housekeeping
 from imgparquet._read.dataset import Dataset
+from imgparquet._text import counted
 from imgparquet.errors import AlreadyExistsError
 
 _WRITERS = {
@@ -34,4 +35,6 @@ def export_dataset(
     except BaseException:
         job.remove_output()
         raise
+    if job.rows < len(ds):
+        job.notes.append(f"Skipped {counted(len(ds) - job.rows, 'row')} without an image.")
     return job

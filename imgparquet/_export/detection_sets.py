@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from functools import partial
+from itertools import chain
 from shutil import copyfileobj
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple
@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from imgparquet._export.export_job import ExportJob
-from imgparquet._export.image_files import FileNames, write_new
+from imgparquet._export.image_files import FileNames
 from imgparquet._images.decode import decode
 from imgparquet._images.options import decode_options
 from imgparquet._schema.dtypes import kind_of
+from imgparquet._schema.roles import boxes_field
 from imgparquet._sources.detection.outlines import mask_tools
 from imgparquet._sources.detection.splits import UNDIVIDED, usual_name
 from imgparquet._sources.labels.classes import is_listable
-from imgparquet._text import counted
 from imgparquet.errors import SchemaError
 
 # The cheapest decoding that tells an image's upright size.
@@ -42,7 +42,7 @@ def write_coco(job: ExportJob) -> None:
     fields = job.ds.schema.fields
     kept = [name for name in ("crowd", "masks") if name in fields and fields[name].shape]
     has_ids = "image_id" in fields and not fields["image_id"].shape and _are_distinct(job, "image_id")
-    pictures = _pictures(job, [*kept, *["image_id"] * has_ids], default_split=None)
+    pictures = chain.from_iterable(_write_images(job, [*kept, "image_id"] if has_ids else kept))
     used: set[int] = set()
     count = 0
     job.created.add("annotations.json")
@@ -81,26 +81,15 @@ def write_yolo(job: ExportJob) -> None:
 
     used: set[int] = set()
     splits: set[str] = set()
-    waiting: list[tuple[str, bytes]] = []
-    job.created.update(["labels", "data.yaml"])
-    for picture in _pictures(job, [], default_split=UNDIVIDED):
-        if min(picture.labels, default=0) < 0:
-            raise SchemaError(
-                f"Row {picture.row} has the label {min(picture.labels)}, and YOLO counts from 0."
-            )
-        lines = map(partial(_yolo_line, picture.size), picture.labels, picture.boxes)
-        waiting.append((f"labels/{picture.name.rpartition('.')[0]}.txt", "".join(lines).encode()))
-        if len(waiting) >= 1024:
-            job.destination.each(partial(write_new, job.destination), waiting)
-            waiting.clear()
-        used.update(picture.labels)
-        splits.add(picture.name.partition("/")[0])
-        job.rows += 1
-    job.destination.each(partial(write_new, job.destination), waiting)
+    for pictures in _write_images(job, [], default_split=UNDIVIDED):
+        job.write_files([_yolo_labels(picture) for picture in pictures])
+        used.update(label for picture in pictures for label in picture.labels)
+        splits.update(picture.name.partition("/")[0] for picture in pictures)
+        job.rows += len(pictures)
     description: dict[str, Any] = {split: f"images/{split}" for split in sorted(splits)}
     description["names"] = _class_names(job, used)
-    job.destination.write(
-        "data.yaml", yaml.safe_dump(description, allow_unicode=True, sort_keys=False).encode()
+    job.write_files(
+        [("data.yaml", yaml.safe_dump(description, allow_unicode=True, sort_keys=False).encode())]
     )
     if lacking := [split for split in ("train", "val") if split not in splits]:
         job.notes.append(
@@ -108,8 +97,10 @@ def write_yolo(job: ExportJob) -> None:
         )
 
 
-def _pictures(job: ExportJob, others: list[str], *, default_split: str | None) -> Iterator[_Picture]:
-    """Write the images, each in the folder of its split."""
+def _write_images(
+    job: ExportJob, others: list[str], *, default_split: str | None = None
+) -> Iterator[list[_Picture]]:
+    """Write each image in the folder of its split, and yield them a portion at a time, with the `others` columns."""
     roles, fields = job.roles, job.ds.schema.fields
     label = _labels_column(job)
     split = "split" if "split" in fields and not fields["split"].shape else None
@@ -117,34 +108,31 @@ def _pictures(job: ExportJob, others: list[str], *, default_split: str | None) -
     job.note_left_out([name for name in fields if name not in (roles.image, *columns)])
     names = FileNames([], has_folders=bool(split or default_split), has_distinct_stems=True)
     digits = len(str(len(job.ds)))
-    job.created.add("images")
     for portion in job.portions(columns, [roles.image]):
         files, pictures = [], []
+        splits, paths = portion.column(split), portion.column(roles.path)
         for index, (row, data) in enumerate(zip(portion.rows, portion.files[roles.image], strict=True)):
             if data is None:
                 continue
             values = {name: portion.values[name][index] for name in columns}
-            folder = default_split if values.get(split or "") is None else str(values["split"])
+            folder = default_split if splits[index] is None else str(splits[index])
             if folder and default_split:
                 folder = f"{folder} split" if _YAML_KEYS.fullmatch(folder) else usual_name(folder)
-            name = names.of_file(folder, values.get(roles.path or "") or f"{row:0{digits}}", data)
+            name = names.of_file(folder, paths[index] or f"{row:0{digits}}", data)
             files.append((f"images/{name}", data))
             boxes, labels = _checked_objects(row, values, label)
             pictures.append(_Picture(row, name, decode(data, _FOR_SIZE).original_size, boxes, labels, values))
-        job.destination.each(partial(write_new, job.destination), files)
-        yield from pictures
-    if job.rows < len(job.ds):
-        job.notes.append(f"Skipped {counted(len(job.ds) - job.rows, 'row')} without an image.")
-    if names.renamed_files:
-        job.notes.append(f"Renamed {counted(names.renamed_files, 'file')}, to make safe and distinct names.")
+        job.write_files(files)
+        yield pictures
+    job.notes += names.notes()
 
 
 def _labels_column(job: ExportJob) -> str:
     fields, chosen = job.ds.schema.fields, job.roles.label
     label = chosen if chosen and len(fields[chosen].shape) == 1 else "labels"
-    boxes, labels = fields.get("boxes"), fields.get(label)
-    has_boxes = boxes and boxes.shape[1:] in [(4,), (None,)] and kind_of(boxes.numpy_dtype) in "iuf"
-    if not has_boxes or not labels or len(labels.shape) != 1 or kind_of(labels.numpy_dtype) not in "iu":
+    labels = fields.get(label)
+    has_labels = labels and len(labels.shape) == 1 and kind_of(labels.numpy_dtype) in "iu"
+    if not (has_labels and boxes_field(job.ds.schema)):
         raise SchemaError(
             "This format needs the columns 'boxes', of shape (N, 4) as x1, y1, x2, y2, and 'labels', of N integers. "
             "Build with from_coco, from_yolo or from_voc, or make them with from_dataset(ds).map(...)."
@@ -185,13 +173,16 @@ def _coco_annotations(picture: _Picture) -> Iterator[dict[str, Any]]:
         yield annotation
 
 
-def _yolo_line(size: tuple[int, int], label: int, box: list[float]) -> str:
-    (height, width), (x1, y1, x2, y2) = size, box
-    shares = (x1 + x2) / 2 / width, (y1 + y2) / 2 / height, (x2 - x1) / width, (y2 - y1) / height
-    return (
-        " ".join([str(label), *(np.format_float_positional(share, _DECIMALS, trim="0") for share in shares)])
-        + "\n"
-    )
+def _yolo_labels(picture: _Picture) -> tuple[str, bytes]:
+    """Return the name and the contents of its file of labels."""
+    if (lowest := min(picture.labels, default=0)) < 0:
+        raise SchemaError(f"Row {picture.row} has the label {lowest}, and YOLO counts from 0.")
+    (height, width), lines = picture.size, []
+    for label, (x1, y1, x2, y2) in zip(picture.labels, picture.boxes, strict=True):
+        shares = (x1 + x2) / 2 / width, (y1 + y2) / 2 / height, (x2 - x1) / width, (y2 - y1) / height
+        numbers = " ".join(np.format_float_positional(share, _DECIMALS, trim="0") for share in shares)
+        lines.append(f"{label} {numbers}\n")
+    return f"labels/{picture.name.rpartition('.')[0]}.txt", "".join(lines).encode()
 
 
 def _class_names(job: ExportJob, used: set[int]) -> dict[int, str]:

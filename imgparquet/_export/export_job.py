@@ -1,6 +1,7 @@
 """One export: what its columns mean, its rows, a bounded number at a time, and an account of what became of them."""
 
 import dataclasses
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from imgparquet._fs.folder import Folder
+from imgparquet._fs.retry import with_retries
 from imgparquet._images.encode import encode_image
 from imgparquet._interop.image_codecs import HuggingFaceImageCodec
 from imgparquet._read.dataset import Dataset, view_of
@@ -75,6 +77,10 @@ class Portion:
     values: dict[str, Column]
     files: dict[str, list[bytes | None]]  # image columns, encoded
 
+    def column(self, name: str | None) -> Any:
+        """Return a column's values, or nulls for one that the dataset lacks."""
+        return [None] * len(self.rows) if name is None else self.values[name]
+
 
 @dataclass
 class ExportJob:
@@ -87,7 +93,7 @@ class ExportJob:
 
     def portions(self, decoded: list[str], encoded: list[str]) -> Iterator[Portion]:
         """Yield all rows: some columns as values, and some image columns as the bytes of files."""
-        stored = [name for name in encoded if self.keeps_files(name)]
+        stored = [name for name in encoded if self._keeps_files(name)]
         to_encode = [name for name in encoded if name not in stored]
         view = self.ds.select([*decoded, *to_encode]) if decoded or to_encode else None
         start, count = 0, 1
@@ -106,7 +112,7 @@ class ExportJob:
                 start = rows.stop
                 count = min(_PORTION_BYTES * count // (size + 1) + 1, 2 * count, _MOST_PORTION_ROWS)
 
-    def keeps_files(self, name: str) -> bool:
+    def _keeps_files(self, name: str) -> bool:
         field = self.ds.schema.fields[name]
         if isinstance(field.codec, MixedCodec) and field.classes is not None:
             return False  # its members' files hold their own class numbers
@@ -121,17 +127,18 @@ class ExportJob:
             return codec.size is None or (len(self.roles.images) == 1 and "affine" not in fields)
         return codec._holds_files or isinstance(codec, HuggingFaceImageCodec)
 
-    def column(self, portion: Portion, name: str | None) -> Any:
-        return [None] * len(portion.rows) if name is None else portion.values[name]
-
     def label_names(self, portion: Portion) -> list[str | None]:
         names = dict(enumerate(self.roles.class_names.get(self.roles.label or "", [])))
-        labels = self.column(portion, self.roles.label)
+        labels = portion.column(self.roles.label)
         return [None if label is None else names.get(label, str(label)) for label in labels]
 
     def note_left_out(self, names: list[str]) -> None:
         if names:
             self.notes.append(f"This format has no place for the columns {', '.join(map(repr, names))}.")
+
+    def write_files(self, files: list[tuple[str, bytes]]) -> None:
+        self.created.update(name.partition("/")[0] for name, _ in files)
+        self.destination.each(lambda file: _write_new(self.destination, *file), files)
 
     def remove_output(self) -> None:
         with suppress(ImgParquetError):
@@ -150,6 +157,21 @@ class ExportJob:
             )
         except ImageError as error:
             raise SchemaError(f"Column {name!r} of row {row} cannot be exported: {error}.") from None
+
+
+def _write_new(folder: Folder, name: str, data: bytes) -> None:
+    path = folder.local_path(name)
+    if path is None:
+        folder.write(name, data)
+        return
+
+    # `Folder.write` waits for the disk, which would take most of the time. "x" also refuses a link.
+    def write() -> None:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "xb") as stream:
+            stream.write(data)
+
+    with_retries("write", path, write)
 
 
 def _fits_a_file(field: UnischemaField) -> bool:

@@ -1,17 +1,15 @@
 """Image files in class folders."""
 
-import os
 import re
 import unicodedata
 from collections import Counter
-from functools import partial
+from collections.abc import Callable
 from pathlib import PurePosixPath
 
 from xxhash import xxh3_64_intdigest
 
 from imgparquet._export.export_job import ExportJob
-from imgparquet._fs.folder import Folder
-from imgparquet._fs.retry import with_retries
+from imgparquet._images.formats.dispatch import format_of
 from imgparquet._images.options import IMAGE_EXTENSIONS
 from imgparquet._text import counted, some_of
 from imgparquet.errors import SchemaError
@@ -36,35 +34,27 @@ def write_image_files(job: ExportJob) -> None:
             portion.rows,
             portion.files[roles.image],
             job.label_names(portion),
-            job.column(portion, roles.path),
+            portion.column(roles.path),
         )
         files = [
             (names.of_file(label, path or f"{row:0{digits}}", data), data)
             for row, data, label, path in zip(*columns, strict=True)
             if data is not None
         ]
-        job.created.update(name.partition("/")[0] for name, _ in files)
-        job.destination.each(partial(write_new, job.destination), files)
+        job.write_files(files)
         job.rows += len(files)
-    if job.rows < len(job.ds):
-        job.notes.append(f"Skipped {counted(len(job.ds) - job.rows, 'row')} without an image.")
-    if names.renamed_classes:
-        job.notes.append(
-            f"Renamed classes, to make safe and distinct folders: {some_of(names.renamed_classes)}."
-        )
-    if names.renamed_files:
-        job.notes.append(f"Renamed {counted(names.renamed_files, 'file')}, to make safe and distinct names.")
+    job.notes += names.notes()
 
 
 class FileNames:
     """Gives out names of one path component each, distinct also where letter case and accents are folded."""
 
     def __init__(self, classes: list[str], *, has_folders: bool, has_distinct_stems: bool = False) -> None:
-        self.renamed_classes: list[str] = []
-        self.renamed_files = 0
+        self._renamed_folders: list[str] = []
+        self._renamed_files = 0
         self._has_folders, self._has_distinct_stems = has_folders, has_distinct_stems
         self._folders: dict[str | None, str] = {}
-        self._uses: Counter[int] = Counter()  # by hash, which is smaller than the name
+        self._names = DistinctNames(lambda name: unicodedata.normalize("NFD", name).casefold())
         # Names that need no change go first, so that none of them loses its place to a changed one.
         for name in sorted(classes, key=lambda name: _safe(name) != name):
             self._folder(name)
@@ -79,22 +69,40 @@ class FileNames:
         prefix = f"{self._folder(label)}/" if self._has_folders else ""
         suffix = suffix or suffix_of(data)
         if self._has_distinct_stems:
-            name = self._claim(prefix + _safe(stem), "") + suffix
+            name = self._names.claim(prefix + _safe(stem)) + suffix
         else:
-            name = self._claim(prefix + _safe(stem), suffix)
-        self.renamed_files += name != prefix + stem + suffix
+            name = self._names.claim(prefix + _safe(stem), suffix)
+        self._renamed_files += name != prefix + stem + suffix
         return name
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self._renamed_folders:
+            notes.append(
+                f"Renamed classes or splits, to make safe and distinct folders: {some_of(self._renamed_folders)}."
+            )
+        if self._renamed_files:
+            notes.append(f"Renamed {counted(self._renamed_files, 'file')}, to make safe and distinct names.")
+        return notes
 
     def _folder(self, label: str | None) -> str:
         if label not in self._folders:
-            self._folders[label] = self._claim("unlabelled" if label is None else _safe(label), "")
+            self._folders[label] = self._names.claim("unlabelled" if label is None else _safe(label))
             if label not in (None, self._folders[label]):
-                self.renamed_classes.append(f"{label} → {self._folders[label]}")
+                self._renamed_folders.append(f"{label} → {self._folders[label]}")
         return self._folders[label]
 
-    def _claim(self, stem: str, suffix: str) -> str:
+
+class DistinctNames:
+    """Numbers each name that was given out before. Names that `fold` makes equal count as one."""
+
+    def __init__(self, fold: Callable[[str], str] = str) -> None:
+        self._fold = fold
+        self._uses: Counter[int] = Counter()  # by hash, which is smaller than the name
+
+    def claim(self, stem: str, suffix: str = "") -> str:
         while True:
-            key = xxh3_64_intdigest(unicodedata.normalize("NFD", stem + suffix).casefold().encode())
+            key = xxh3_64_intdigest(self._fold(stem + suffix).encode())
             self._uses[key] += 1
             if self._uses[key] == 1:
                 return stem + suffix
@@ -107,23 +115,5 @@ def _safe(name: str) -> str:
 
 
 def suffix_of(data: bytes) -> str:
-    from imgparquet._images.formats.dispatch import format_of
-
     name = format_of(data) or "bin"
     return "." + {"JPEG": "jpg", "JPEG2000": "jp2", "Netpbm": "pnm"}.get(name, name.lower())
-
-
-def write_new(folder: Folder, file: tuple[str, bytes]) -> None:
-    name, data = file
-    path = folder.local_path(name)
-    if path is None:
-        folder.write(name, data)
-        return
-
-    # `Folder.write` waits for the disk, which would take most of the time. "x" also refuses a link.
-    def write() -> None:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "xb") as stream:
-            stream.write(data)
-
-    with_retries("write", path, write)

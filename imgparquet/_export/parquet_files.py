@@ -44,7 +44,7 @@ def write_hugging_face(job: ExportJob) -> None:
 
     def columns_of(portion: Portion) -> dict[str, Any]:
         # `datasets` opens a path only where there are no bytes, and such a row is null here.
-        paths = job.column(portion, roles.path)
+        paths = portion.column(roles.path)
         images = {
             name: [data and {"bytes": data, "path": path} for data, path in zip(files, paths, strict=True)]
             for name, files in portion.files.items()
@@ -64,14 +64,14 @@ def write_spark_images(job: ExportJob) -> None:
     types.pop(f"{roles.image}.origin", None)  # it goes back into the struct
     # Spark's schema has no place for the names of classes.
     name_column = f"{roles.label}_name"
-    has_names = roles.label in roles.class_names and not job.ds.schema.fields[roles.label or ""].shape
-    if has_names := has_names and name_column not in types:
+    is_one_label = roles.label in roles.class_names and not job.ds.schema.fields[roles.label].shape
+    if has_names := is_one_label and name_column not in types:
         types[name_column] = pa.string()
 
     def columns_of(portion: Portion) -> dict[str, Any]:
         columns: dict[str, Any] = dict(portion.values)
         origins = [
-            path or f"row {n}" for n, path in zip(portion.rows, job.column(portion, roles.path), strict=True)
+            path or f"row {n}" for n, path in zip(portion.rows, portion.column(roles.path), strict=True)
         ]
         for name, field in roles.images.items():
             columns[name] = [

@@ -4,25 +4,21 @@ import io
 import json
 import re
 import tarfile
-from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from imgparquet._export.export_job import ExportJob
-from imgparquet._export.image_files import suffix_of
+from imgparquet._export.image_files import DistinctNames, suffix_of
 from imgparquet._fs.names import has_image_extension
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.roles import may_be_ragged
 from imgparquet._schema.unischema import UnischemaField
-from imgparquet._text import counted
 
 _SHARD_SAMPLES, _SHARD_BYTES = 10_000, 2**29
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f-\x9f\\:*?"<>|]')
-_OTHERS = "json"
 
 # A sample's files, by their names in the shard.
 _Files = dict[str, bytes]
@@ -45,8 +41,6 @@ def write_shards(job: ExportJob) -> None:
     if classes := job.roles.class_names.get(job.roles.label or ""):
         job.created.add("classes.json")
         job.destination.write("classes.json", json.dumps(classes, ensure_ascii=False).encode())
-    if job.rows < len(job.ds):
-        job.notes.append(f"Skipped {counted(len(job.ds) - job.rows, 'row')} without an image.")
 
 
 def _samples(job: ExportJob) -> Iterator[_Files]:
@@ -55,13 +49,13 @@ def _samples(job: ExportJob) -> Iterator[_Files]:
     unfit = [name for name, field in fields.items() if may_be_ragged(field)]
     job.note_left_out(unfit)
     others = [field for name, field in fields.items() if name not in (*images, *unfit)]
-    extensions, keys = _Distinct(), _Distinct()
-    own = {f.name: extensions.claim(name) for f in others if (name := _own_extension(f, roles.label))}
-    prefixes = {name: f"{extensions.claim(_safe(name).lower())}." for name in images[1:]}
+    extensions, keys = DistinctNames(), DistinctNames()
+    own = {f.name: _claim(extensions, name) for f in others if (name := _own_extension(f, roles.label))}
+    prefixes = {name: f"{_claim(extensions, _safe(name).lower())}." for name in images[1:]}
     in_json = [field.name for field in others if field.name not in own]
-    json_name = f"columns.{_OTHERS}" if _OTHERS in own.values() else _OTHERS
+    json_name = "columns.json" if "json" in own.values() else "json"
     for portion in job.portions([field.name for field in others], images):
-        paths = job.column(portion, roles.path)
+        paths = portion.column(roles.path)
         for n, row in enumerate(portion.rows):
             if portion.files[roles.image][n] is None:
                 continue
@@ -83,7 +77,9 @@ def _own_extension(field: UnischemaField, label: str | None) -> str | None:
     """Return the extension of a column that is a member of its own. The rest share one JSON object."""
     kind, name = kind_of(field.numpy_dtype), _safe(field.name).lower()
     if field.shape or kind == "c":
-        return None if kind == "O" else name if name.rpartition(".")[2] == "npy" else f"{name}.npy"
+        if kind == "O":
+            return None
+        return name if name.rpartition(".")[2] == "npy" else f"{name}.npy"
     if kind == "S":
         # Readers would take it for the image, the label or the caption.
         is_taken = name in ("cls", "txt") or ("." not in name and has_image_extension(f".{name}"))
@@ -97,11 +93,8 @@ def _content(value: Any) -> bytes:
     if isinstance(value, bytes):
         return value
     if isinstance(value, np.ndarray | np.complexfloating):
-        np.save(
-            stream := io.BytesIO(),
-            np.array(value.tolist()) if value.dtype == object else value,
-            allow_pickle=False,
-        )
+        stream = io.BytesIO()
+        np.save(stream, np.array(value.tolist()) if value.dtype == object else value, allow_pickle=False)
         return stream.getvalue()
     return str(value).encode()
 
@@ -125,14 +118,7 @@ def _safe(name: str) -> str:
     return _UNSAFE.sub("_", name).replace("/", "_").strip(".") or "_"
 
 
-class _Distinct:
-    def __init__(self) -> None:
-        self._uses: Counter[int] = Counter()  # by hash, which is smaller than the name
-
-    def claim(self, name: str) -> str:
-        while True:
-            self._uses[mark := xxh3_64_intdigest(name.encode())] += 1
-            if self._uses[mark] == 1:
-                return name
-            stem, dot, suffix = name.partition(".")
-            name = f"{stem}-{self._uses[mark]}{dot}{suffix}"
+def _claim(extensions: DistinctNames, extension: str) -> str:
+    """Readers go by an extension's last part, so a number goes after its first."""
+    first, dot, rest = extension.partition(".")
+    return extensions.claim(first, dot + rest)
