@@ -34,16 +34,16 @@ def as_meant(
         codec = codec.codec
     if isinstance(codec, TensorCodec):
         return pa.chunked_array([with_shapes(column.field(0), chunk) for chunk in column[0].chunks])
-    if kind_of(field.numpy_dtype) != "M" or not holds_times(column.field(0).type):
+    if kind_of(field.numpy_dtype) != "M" or not _holds_times(column.field(0).type):
         return column[0]
     nanoseconds = read_nanoseconds()[0].combine_chunks() if read_nanoseconds else None
-    cells = in_unit_of(field, column[0].combine_chunks(), nanoseconds)
-    return pa.chunked_array([from_julian(field.name, cells, footer_keys, nanoseconds is not None)])
+    cells = _in_unit_of(field, column[0].combine_chunks(), nanoseconds)
+    return pa.chunked_array([_from_julian(field.name, cells, footer_keys, nanoseconds is not None)])
 
 
-def holds_times(arrow_type: pa.DataType) -> bool:
+def _holds_times(arrow_type: pa.DataType) -> bool:
     if is_list(arrow_type):
-        return holds_times(arrow_type.value_type)
+        return _holds_times(arrow_type.value_type)
     return pa.types.is_timestamp(arrow_type) or pa.types.is_date32(arrow_type)
 
 
@@ -53,7 +53,7 @@ def needs_nanoseconds(samples: list[tuple[pa.Array, pa.Array]]) -> bool:
     return has_digits and all(_fit_nanoseconds(coarse) for coarse, _ in samples)
 
 
-def in_unit_of(field: UnischemaField, cells: pa.Array, nanoseconds: pa.Array | None) -> pa.Array:
+def _in_unit_of(field: UnischemaField, cells: pa.Array, nanoseconds: pa.Array | None) -> pa.Array:
     """Return cells that lose nothing unsaid as the field's type. INT96 comes in `nanoseconds` as well."""
     unit = getattr(_innermost(cells).type, "unit", None)
     if field.numpy_dtype == NANOSECONDS:
@@ -75,10 +75,10 @@ def has_julian_dates(footer_keys: Mapping[bytes, bytes]) -> bool:
     return is_old or b"org.apache.spark.legacyDateTime" in footer_keys
 
 
-def from_julian(name: str, cells: pa.Array, footer_keys: Mapping[bytes, bytes], is_int96: bool) -> pa.Array:
+def _from_julian(name: str, cells: pa.Array, footer_keys: Mapping[bytes, bytes], is_int96: bool) -> pa.Array:
     """Give each time the year, month and day that Spark shows for it."""
     if is_list(cells.type):
-        return with_values(cells, from_julian(name, cells.flatten(), footer_keys, is_int96))
+        return with_values(cells, _from_julian(name, cells.flatten(), footer_keys, is_int96))
     # Spark has had a separate setting for INT96 since 3.1, and never shifts a time without a zone.
     if is_int96:
         is_old = footer_keys.get(b"org.apache.spark.version", b"4.").startswith((b"1.", b"2.", b"3.0."))

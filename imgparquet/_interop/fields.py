@@ -33,7 +33,7 @@ from imgparquet._interop.survey import (
     SurveyedColumn,
     UnreadableColumnError,
     sample,
-    sample_files,
+    sample_images,
 )
 from imgparquet._interop.tensors import TensorCodec, with_shapes
 from imgparquet._schema.decoding import decode_column
@@ -67,8 +67,7 @@ def readable_parts(column: SurveyedColumn, survey: Survey) -> list[SurveyedColum
     names = [member.name for member in common_type(column)]
     if set(names) == _SPARK_IMAGE:
         return [column, column.member("origin")]
-    is_image = _hugging_face_feature(column.name, survey).get("_type", "Image") == "Image"
-    if set(names) == _SPARK_VECTOR or (set(names) == _HUGGING_FACE_IMAGE and is_image):
+    if set(names) == _SPARK_VECTOR or _holds_hugging_face_images(column, survey):
         return [column]
     return [column.member(name) for name in names]
 
@@ -86,12 +85,12 @@ def infer_field(column: SurveyedColumn, survey: Survey) -> UnischemaField:
     if isinstance(arrow_type, pa.FixedShapeTensorType):
         shape = [arrow_type.shape[axis] for axis in arrow_type.permutation or range(len(arrow_type.shape))]
         field = UnischemaField(
-            column.name, dtype_of(arrow_type.value_type), shape, ListCodec(), column.nullable
+            column.name, _dtype_of(arrow_type.value_type), shape, ListCodec(), column.nullable
         )
     elif is_list(storage_type := getattr(arrow_type, "storage_type", arrow_type)):
         field = _list_field(column, storage_type, survey)
     else:
-        field = UnischemaField(column.name, dtype_of(arrow_type), (), None, column.nullable)
+        field = UnischemaField(column.name, _dtype_of(arrow_type), (), None, column.nullable)
     if field.numpy_dtype == NANOSECONDS and column.leaves[0].is_int96:
         # INT96 has nanoseconds for any year, and NumPy for only a few centuries.
         coarse, fine = (sample(column, survey, _SAMPLE_ROWS, unit) for unit in ("us", "ns"))
@@ -115,7 +114,7 @@ def common_type(column: SurveyedColumn) -> pa.DataType:
     return common
 
 
-def dtype_of(arrow_type: pa.DataType) -> Any:
+def _dtype_of(arrow_type: pa.DataType) -> Any:
     """Return the type of a scalar field."""
     types = pa.types
     if types.is_boolean(arrow_type):
@@ -143,7 +142,7 @@ def _shaped_field(column: SurveyedColumn, survey: Survey) -> UnischemaField | No
     if (shape := _tensor_shape(column, survey)) is not None:
         value_types = {tensors.value_type for tensors in column.tensors if tensors}
         is_text = all(map(pa.types.is_fixed_size_binary, value_types))
-        dtype = np.str_ if is_text else dtype_of(common_type(replace(column, types=value_types)))
+        dtype = np.str_ if is_text else _dtype_of(common_type(replace(column, types=value_types)))
         nullable = column.optional and column.leaves[0].may_have_nulls
         return UnischemaField(column.name, dtype, shape, TensorCodec(), nullable)
     if len(column.tensors) > 1 and None in column.tensors:
@@ -153,10 +152,13 @@ def _shaped_field(column: SurveyedColumn, survey: Survey) -> UnischemaField | No
         return each and UnischemaField(
             column.name, each.numpy_dtype, (None, *each.shape), EachCodec(each.codec), column.nullable
         )
-    are_images = all(pa.types.is_struct(t) and set(t.names) == _HUGGING_FACE_IMAGE for t in column.types)
-    if are_images and _hugging_face_feature(column.name, survey).get("_type", "Image") == "Image":
-        return _hugging_face_image_field(column, survey)
-    return None
+    return _hugging_face_image_field(column, survey) if _holds_hugging_face_images(column, survey) else None
+
+
+def _holds_hugging_face_images(column: SurveyedColumn, survey: Survey) -> bool:
+    """Its audio and video are structs of the same members."""
+    are_files = all(pa.types.is_struct(t) and set(t.names) == _HUGGING_FACE_IMAGE for t in column.types)
+    return are_files and _hugging_face_feature(column.name, survey).get("_type", "Image") == "Image"
 
 
 def _tensor_shape(column: SurveyedColumn, survey: Survey) -> tuple[int | None, ...] | None:
@@ -183,7 +185,7 @@ def _list_field(column: SurveyedColumn, arrow_type: pa.DataType, survey: Survey)
         arrow_type = arrow_type.value_type
     if pa.types.is_decimal(arrow_type) or pa.types.is_null(arrow_type):
         raise UnreadableColumnError(f"a list of {arrow_type} has no NumPy equivalent")
-    field = UnischemaField(column.name, dtype_of(arrow_type), shape, ListCodec(), column.nullable)
+    field = UnischemaField(column.name, _dtype_of(arrow_type), shape, ListCodec(), column.nullable)
     (leaf,) = column.leaves
     # Equal means are no proof (lengths 1 and 3 look like 2 and 2), so some rows must agree as well.
     means = leaf.values_per_row
@@ -233,7 +235,7 @@ def _hugging_face_image_field(column: SurveyedColumn, survey: Survey) -> Unische
     is_mask, is_picture = _MASK_NAME.search(column.name), _PICTURE_NAME.search(column.name)
     role = "picture" if is_picture and not is_mask else "mask"
     dtypes, is_doubtful = [], False
-    for data in sample_files(column, survey):
+    for data in sample_images(column, survey):
         with suppress(ImageError):
             if (pixels := one_channel(data, role)) is None:
                 return field(np.uint8, (3,), "rgb", role)

@@ -35,7 +35,7 @@ from imgparquet._interop.survey import (
     SurveyedColumn,
     UnreadableColumnError,
     read_footer,
-    sample_files,
+    sample_images,
 )
 from imgparquet._interop.tensors import TensorCodec
 from imgparquet._schema.codecs import ScalarCodec
@@ -252,7 +252,7 @@ def _as_first_read(field: UnischemaField, survey: Survey) -> UnischemaField | No
         size = None if None in field.shape else prod(size or 0 for size in field.shape)
         return replace(field, shape=(size,), codec=ListCodec(), nullable=column.nullable)
     if isinstance(field.codec, HuggingFaceImageCodec) and field.codec.role != "picture":
-        if field.codec.role == "mask" and all(map(_is_grey_png, sample_files(column, survey))):
+        if field.codec.role == "mask" and all(map(_is_grey_png, sample_images(column, survey))):
             # These have the same type as masks and as pictures, so they need no second decoding.
             return replace(field, codec=HuggingFaceImageCodec(field.codec.color))
         return _grey_or_rgb(field, column, survey)
@@ -271,7 +271,7 @@ def _grey_or_rgb(field: UnischemaField, column: SurveyedColumn, survey: Survey) 
 
     rgb = replace(field, numpy_dtype=np.uint8, shape=(None, None, 3), codec=HuggingFaceImageCodec())
     dtypes = []
-    for data in sample_files(column, survey):
+    for data in sample_images(column, survey):
         with suppress(ImageError):
             pixels = decode_stored(data)
             if pixels.ndim != 2 or pixels.dtype not in (np.uint8, np.uint16):

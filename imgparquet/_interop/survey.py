@@ -200,7 +200,7 @@ def _count_leaves(arrow_type: pa.DataType) -> int:
     return sum(_count_leaves(arrow_type.field(i).type) for i in range(arrow_type.num_fields)) or 1
 
 
-def sample_files(column: SurveyedColumn, survey: Survey) -> Iterator[bytes]:
+def sample_images(column: SurveyedColumn, survey: Survey) -> Iterator[bytes]:
     """Yield the first image files in a column of Hugging Face's. A second caller gets them without a read."""
     files = survey.image_samples.get(column.name) or _image_files(column, survey)
     survey.image_samples[column.name], copy = tee(files)
