@@ -219,6 +219,13 @@ def test_a_function_that_fails_names_the_image(tmp_path):
     assert list(reasons(build(ip.from_images(folder, labels={"a.png": "cat"}.get), tmp_path))) == ["b.png"]
 
 
+@pytest.mark.parametrize("blank", ["", " ", float("nan")])
+def test_a_blank_from_a_function_is_no_class(tmp_path, blank):
+    folder = write_files(tmp_path / "data", {"a.png": png(1), "b.png": png(1)})
+    ds = build(ip.from_images(folder, labels={"a.png": "cat", "b.png": blank}.get), tmp_path)
+    assert ds.classes == ["cat"] and reasons(ds) == {"b.png": f"the labels function gave {blank!r} for it"}
+
+
 @pytest.mark.parametrize("suffixes", [(".zip", ".tar"), (".tgz", ".tgz"), (".zip", ".tgz")])
 @pytest.mark.parametrize("as_glob", [False, True])
 def test_several_archives_give_what_their_folder_would(tmp_path, suffixes, as_glob):

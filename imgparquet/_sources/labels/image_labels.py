@@ -111,6 +111,8 @@ def labels_from_folders(
 def labels_from_function(
     function: Callable[[str], Any], paths: Sequence[str], pinned: Pinned | None, separator: str | None
 ) -> Labels:
+    from imgparquet._tables.table import is_missing
+
     results: list[Any] = []
     missing: dict[int, str] = {}
     for position, path in enumerate(paths):
@@ -122,8 +124,10 @@ def labels_from_function(
             raise function_failure("labels", function, path, error) from error
         result = result.tolist() if isinstance(result, np.ndarray) else result
         parts = result if isinstance(result, list | tuple) else [result]
-        if result is None:
-            missing.setdefault(position, "the labels function gave None for it")
+        # A look-up in pandas gives NaN for a blank cell. Among several labels, blank text says that there are none.
+        if is_missing(result) and (separator is None or not isinstance(result, str)):
+            missing.setdefault(position, f"the labels function gave {result!r} for it")
+            result = None
         elif not (is_real(result) or all(isinstance(p, str | bool | np.bool_) or is_whole(p) for p in parts)):
             raise UserFunctionError(
                 f"The labels function gave {result!r:.100} for {path!r}. "
