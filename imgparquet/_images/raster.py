@@ -7,9 +7,11 @@ import re
 import threading
 from dataclasses import dataclass
 from enum import IntEnum
+from math import prod
 from typing import Literal
 
 import numpy as np
+import pyarrow as pa
 
 from imgparquet.errors import ImageError, MissingExtraError, UnsupportedError
 
@@ -57,6 +59,14 @@ class Raster:
     is_lossy: bool = False
     # What the file leaves open, and what was assumed. It becomes a warning.
     doubt: str | None = None
+
+
+def recycled(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Like `np.empty`, for what one thread fills and another frees.
+
+    malloc would keep some of that for each thread, and hand the rest back to the system, to fault anew.
+    """
+    return np.ndarray(shape, dtype, pa.allocate_buffer(prod(shape) * dtype.itemsize))
 
 
 class _Admitted(threading.local):

@@ -25,6 +25,8 @@ _MAX_ROWS_PER_COPY = 256
 
 _WINDOW_SLACK = 1.5  # rows in memory are somewhat larger than in their files
 _LEAST_WINDOW_BYTES = 2**22
+_PASSING_WINDOW_BYTES = 2**23
+_PASSING_WINDOW_STEPS = 8  # so that the next window is there before the pieces made ahead reach it
 _TOLERATED_REREADS = 3
 _SAMPLED_WINDOWS = 16
 _WORTH_A_REQUEST = 2**15  # bytes
@@ -103,10 +105,25 @@ def window_limit(plan: Plan) -> int:
     return max(_LEAST_WINDOW_BYTES, int(plan.shuffle.window * plan.view.row_bytes * _WINDOW_SLACK))
 
 
+def with_files_mapped_in_passing(plan: Plan) -> Plan:
+    """Map only the row groups at hand, where local image files are decoded in the order in which they lie.
+
+    Mapped pages count as the process's memory, and mapping them again costs little beside decoding them.
+    Without a shuffle, the order does not depend on the windows.
+    """
+    view = plan.view
+    is_in_order = view.source.is_local and view.rows.is_in_storage_order and not plan.shuffle.enabled
+    if not (is_in_order and any(field.codec._holds_files for field in view.fields)):
+        return plan
+    rows = max(_PASSING_WINDOW_BYTES // view.row_bytes, _PASSING_WINDOW_STEPS * plan.schedule.step_rows)
+    shuffle = replace(plan.shuffle, window=min(plan.shuffle.window, rows))
+    return replace(plan, shuffle=shuffle, keeps_mappings=False)
+
+
 def with_scattered_rows_gathered(plan: Plan, loader: RowLoader | MembersLoader, readers: int) -> Plan:
     """Join the windows of a reordered subset, if each would read most of the same row groups again.
 
-    Without a shuffle, the order does not depend on the windows. So many `readers` share the temporary folder.
+    So many `readers` share the temporary folder.
     """
     view, window = plan.view, plan.shuffle.window
     if plan.shuffle.enabled or view.rows.is_in_storage_order or len(view.rows) <= window:

@@ -10,8 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from imgparquet._read.budgets import Pacing, window_limit, with_scattered_rows_gathered
-from imgparquet._read.io.cells import Allocate, recycled
+from imgparquet._images.raster import recycled
+from imgparquet._read.budgets import (
+    Pacing,
+    window_limit,
+    with_files_mapped_in_passing,
+    with_scattered_rows_gathered,
+)
+from imgparquet._read.io.cells import Allocate
 from imgparquet._read.io.columns import Batch, Loaded, Places, anywhere, rows_of
 from imgparquet._read.io.loader import KeepingLoader
 from imgparquet._read.io.members import Concatenation
@@ -182,8 +188,9 @@ class _BatchPiece(NamedTuple):
 
 class _Stream:
     def __init__(self, plan: Plan, allocate: Allocate | None, team: "Team | None") -> None:
-        self._plan, self._allocate = plan, allocate
         self._pacing, self._window_limit = Pacing(plan), window_limit(plan)
+        self._plan = plan = with_files_mapped_in_passing(plan)
+        self._allocate = allocate
         loader = partial(plan.view.loader, plan.view.columns, threads=plan.threads)
         if team:
             loader = partial(loader, fetcher_for=partial(team.fetcher, window_bytes=self._window_limit))

@@ -172,6 +172,21 @@ def test_decoding_ahead_keeps_to_its_bytes_on_many_threads(tmp_path, monkeypatch
         assert 4 * MB < held() < 26 * MB  # of 70
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_image_files_in_storage_order_are_mapped_only_in_passing(tmp_path, monkeypatch):
+    def mapped_files():
+        with open("/proc/self/maps") as maps:
+            return {line.split()[-1] for line in maps if str(tmp_path) in line}
+
+    images = np.random.default_rng(0).integers(0, 256, (240, 100, 100), np.uint8)
+    field = ip.UnischemaField("image", np.uint8, (100, 100), ip.CompressedImageCodec("png"))
+    ip.write_dataset(ip.from_arrays(image=images), tmp_path, [field], num_files=12, scheduler="sync")
+    monkeypatch.setattr(budgets, "_PASSING_WINDOW_BYTES", 2**17)
+    ds = ip.open_dataset(tmp_path)
+    for row, image in zip(ds.reader(threads=0), images, strict=True):
+        assert np.array_equal(row["image"], image) and len(mapped_files()) <= 2
+
+
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_a_permuted_subset_fetches_the_dataset_once(tmp_path, compression):
     images = np.random.default_rng(0).integers(0, 256, (3000, 32, 96), np.uint8)

@@ -9,7 +9,14 @@ import simplejpeg
 
 from imgparquet._images.geometry import exif_orientation, place, turned_size, xmp_orientation
 from imgparquet._images.options import DecodeOptions
-from imgparquet._images.raster import TRUNCATED, Raster, Revised, UnsupportedImageError, check_pixel_limit
+from imgparquet._images.raster import (
+    TRUNCATED,
+    Raster,
+    Revised,
+    UnsupportedImageError,
+    check_pixel_limit,
+    recycled,
+)
 from imgparquet.errors import ImageError
 
 _SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]..", re.DOTALL)
@@ -29,6 +36,7 @@ _FILLER = b"".join(b"\x55" * 16 + bytes([0xFF, restart]) for restart in range(0x
 _LEFT_FOR_RESIZE = 1.3
 # A scaled image ends in a partly filled pixel, which shifts the picture noticeably when there are few.
 _SMALLEST_SCALED_SIDE = 32
+_WORTH_RECYCLING = 2**20  # bytes; for less, malloc is quicker
 
 
 class Header(NamedTuple):
@@ -54,7 +62,7 @@ def read(data: bytes, options: DecodeOptions, as_mask: bool) -> Raster:
     pixels = None
     if header.bits == 8 and not header.is_lossless:
         reduction = _reduction(header, options)
-        pixels = _decode_strictly(data, header, reduction, gray=options.color == "gray")
+        pixels = _decode_strictly(data, header, options, reduction)
     if pixels is None:
         pixels, reduction = _decode_leniently(data, header), 1
         if header.is_lossless and header.channels == 3 and data.startswith(b"JFIF", 6):
@@ -178,13 +186,19 @@ def _has_every_scan(data: bytes, header: Header) -> bool:
     return len(finished) >= 64 * header.channels
 
 
-def _decode_strictly(data: bytes, header: Header, reduction: int, *, gray: bool) -> np.ndarray | None:
+def _decode_strictly(
+    data: bytes, header: Header, options: DecodeOptions, reduction: int
+) -> np.ndarray | None:
     """Return None for a file that is unusual, but has lost no pixels as far as libjpeg says."""
-    colorspace = "CMYK" if header.channels == 4 else "GRAY" if gray or header.channels == 1 else "RGB"
+    channels = 4 if header.channels == 4 else 1 if options.color == "gray" or header.channels == 1 else 3
+    colorspace = {1: "GRAY", 3: "RGB", 4: "CMYK"}[channels]
     height, width = (-(-side // reduction) for side in header.size)
     smallest = {"min_height": height, "min_width": width} if reduction > 1 else {}
+    # Pixels that are not resized go to the caller as they are, and from a reader to another thread.
+    is_passed_on = options.size is None and height * width * channels >= _WORTH_RECYCLING
+    buffer = recycled((height, width, channels), np.dtype(np.uint8)) if is_passed_on else None
     try:
-        pixels = simplejpeg.decode_jpeg(data, colorspace, **smallest)
+        pixels = simplejpeg.decode_jpeg(data, colorspace, buffer=buffer, **smallest)
     except ValueError as error:
         # Without memory here, the other decoder might succeed, and give other pixels than usual.
         if _LOST_PIXELS.search(str(error)) or "memory" in str(error).lower():

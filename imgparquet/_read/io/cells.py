@@ -10,9 +10,9 @@ from math import prod
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.lib.stride_tricks import as_strided
 
+from imgparquet._images.raster import recycled
 from imgparquet._schema.codecs import NdarrayCodec
 from imgparquet._schema.decoding import Column, decode_cell, stack
 from imgparquet._schema.dtypes import kind_of
@@ -192,11 +192,6 @@ def is_stackable(field: UnischemaField, values: Sequence[Any]) -> bool:
     """Whether a field's values make one array of numbers."""
     is_fixed = None not in field.shape and kind_of(field.numpy_dtype) in "biufc"
     return is_fixed and len(values) > 0 and all(value is not None for value in values)
-
-
-def recycled(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    # malloc hands large blocks of other threads back to the system, and every batch would fault anew.
-    return np.ndarray(shape, dtype, pa.allocate_buffer(prod(shape) * dtype.itemsize))
 
 
 def records(memory: np.ndarray, skip: int, size: int) -> np.ndarray:

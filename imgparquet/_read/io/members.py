@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from imgparquet._read.io.cells import Allocate, recycled
+from imgparquet._images.raster import recycled
+from imgparquet._read.io.cells import Allocate
 from imgparquet._read.io.columns import Loaded, Scalars, equal_neighbours, join_stored
 from imgparquet._read.io.loader import RowLoader
 from imgparquet._read.io.row_groups import RowGroups
