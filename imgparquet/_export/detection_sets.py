@@ -124,7 +124,7 @@ def _write_images(
             pictures.append(_Picture(row, name, decode(data, _FOR_SIZE).original_size, boxes, labels, values))
         job.write_files(files)
         yield pictures
-    job.notes += names.notes()
+    job.notes += names.notes("splits")
 
 
 def _labels_column(job: ExportJob) -> str:

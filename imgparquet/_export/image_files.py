@@ -43,7 +43,7 @@ def write_image_files(job: ExportJob) -> None:
         ]
         job.write_files(files)
         job.rows += len(files)
-    job.notes += names.notes()
+    job.notes += names.notes("classes")
 
 
 class FileNames:
@@ -75,12 +75,11 @@ class FileNames:
         self._renamed_files += name != prefix + stem + suffix
         return name
 
-    def notes(self) -> list[str]:
+    def notes(self, folders_stand_for: str) -> list[str]:
         notes = []
         if self._renamed_folders:
-            notes.append(
-                f"Renamed classes or splits, to make safe and distinct folders: {some_of(self._renamed_folders)}."
-            )
+            renamed = some_of(self._renamed_folders)
+            notes.append(f"Renamed {folders_stand_for}, to make safe and distinct folders: {renamed}.")
         if self._renamed_files:
             notes.append(f"Renamed {counted(self._renamed_files, 'file')}, to make safe and distinct names.")
         return notes
