@@ -13,7 +13,7 @@ import numpy as np
 from simplejpeg import decode_jpeg
 
 from imgparquet._images.formats.jpeg import choose_reduction, read_header
-from imgparquet._images.geometry import FLIPS_COLUMNS, FLIPS_ROWS, turn_upright, turned_size
+from imgparquet._images.geometry import FLIPS_COLUMNS, FLIPS_ROWS, turn_back, turned_size
 from imgparquet._images.options import DecodeOptions
 from imgparquet._images.resize import is_tiny, mirror, plan_quick_resize, resize, resize_tiny
 from imgparquet.errors import ImageError
@@ -50,16 +50,14 @@ _decoded, _windows = _Scratch(), _Scratch()
 class PlainJpeg(NamedTuple):
     """An 8-bit grey or colour JPEG, which any decoder takes."""
 
-    data: memoryview  # a copy of the file
+    data: bytes | memoryview
     size: tuple[int, int]  # upright
     orientation: int
-    height_at: int | None
+    height_at: int | None  # where a crop may lower the height in `data`, to decode fewer rows
 
 
-def plain_jpeg(cell: memoryview, options: DecodeOptions, channels: int) -> PlainJpeg | None:
+def plain_jpeg(data: bytes | memoryview, options: DecodeOptions, channels: int) -> PlainJpeg | None:
     """Return None for any file that needs the general decoder to give so many channels."""
-    # NumPy copies without the GIL, so waiting for the disk holds up no other thread.
-    data = np.frombuffer(cell, np.uint8).copy().data
     if data[:3] != b"\xff\xd8\xff":
         return None
     try:
@@ -159,19 +157,17 @@ def _plan_decode(
     # by lowering the height in the header.
     if height_at and rows < full_height:
         _set_number(data, height_at, rows)
-        expected = _ROWS_LEFT_OVER
+        harmless = _ROWS_LEFT_OVER
     else:
-        rows, expected = full_height, ()
+        rows, harmless = full_height, ()
     if orientation != 1:
-        # Orientations 6 and 8 undo each other, and the others undo themselves.
-        out = turn_upright(out[:, ::-1] if flip else out, {6: 8, 8: 6}.get(orientation, orientation))
-        flip = False
+        out, flip = turn_back(out[:, ::-1] if flip else out, orientation), False
     pixels = _decoded.pixels((-(-rows // reduction), -(-full_width // reduction), channels))
     # simplejpeg takes the smallest scale that gives at least this size.
     least = pixels.shape[:2] if reduction > 1 else (0, 0)
     decode = partial(decode_jpeg, data, _COLORSPACES[channels], *_EXACT, *least, 1, pixels)
     box = (top / reduction, left / reduction, height / reduction, width / reduction, flip)
-    return decode, expected, pixels, box, out
+    return decode, harmless, pixels, box, out
 
 
 def _is_cut_out(box: Sequence[float], size: tuple[int, ...]) -> bool:

@@ -126,3 +126,8 @@ def turn_upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     if orientation in FLIPS_ROWS:
         pixels = pixels[::-1]
     return pixels
+
+
+def turn_back(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Return a view of upright pixels as they are stored. Only the two quarter turns do not undo themselves."""
+    return turn_upright(pixels, {6: 8, 8: 6}.get(orientation, orientation))

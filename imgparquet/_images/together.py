@@ -3,8 +3,6 @@
 import struct
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
-from typing import cast
 from zlib import crc32
 
 import numpy as np
@@ -29,21 +27,16 @@ def decode_photos(files: Sequence[object], options: DecodeOptions) -> list[Decod
     Python runs several times slower once a decoder has flushed the caches, so all are planned before the first is made.
     """
     decoded: list[Decoded | None] = [None] * len(files)
-    are_jpegs = [isinstance(data, bytes) and data.startswith(b"\xff\xd8") for data in files]
-    if (
-        options.size is None
-        or options.fit not in ("crop", "stretch")
-        or options.color != "rgb"
-        or not any(are_jpegs)
-    ):
+    jpegs = {n: data for n, data in enumerate(files) if isinstance(data, bytes) and data[:2] == b"\xff\xd8"}
+    if not (jpegs and options.size and options.fit in ("crop", "stretch") and options.color == "rgb"):
         return decoded
     from imgparquet._images.crop import crop_bytes, plain_jpeg
 
     in_colour = replace(options, color="native")
     photos, boxes = {}, []
     try:
-        for index, data in compress(enumerate(files), are_jpegs):
-            if (photo := plain_jpeg(cast(memoryview, data), in_colour, 3)) and photo.orientation == 1:
+        for index, data in jpegs.items():
+            if (photo := plain_jpeg(data, in_colour, 3)) and photo.orientation == 1:
                 photos[index] = photo._replace(height_at=None)  # every row is decoded, so that damage shows
                 height, width = place(photo.size, options).window
                 boxes.append(

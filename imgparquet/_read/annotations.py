@@ -14,6 +14,7 @@ from imgparquet._schema.roles import (
     annotation_fields,
     channels_come_first,
     image_shape,
+    may_be_corners,
     resized_field,
 )
 from imgparquet._schema.unischema import UnischemaField, describe_field
@@ -46,8 +47,7 @@ class Annotations:
             _require(affine.shape == (2, 3) and kind_of(affine.numpy_dtype) == "f", affine, "floats (2, 3)")
             self.fields["affine"] = affine
         if boxes := annotations.get("boxes"):
-            are_corners = boxes.shape[1:] in [(4,), (None,)] and kind_of(boxes.numpy_dtype) in "iuf"
-            _require(are_corners, boxes, "numbers (N, 4), as x1, y1, x2, y2")
+            _require(may_be_corners(boxes), boxes, "numbers (N, 4), as x1, y1, x2, y2")
             for field in (self.fields.get(name, arrays[name]) for name in _ONE_PER_BOX if name in arrays):
                 self.fields[field.name] = UnischemaField(
                     field.name, field.numpy_dtype, (None, *field.shape[1:])

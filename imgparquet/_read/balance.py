@@ -15,7 +15,7 @@ from imgparquet._read.io.members import MembersLoader
 from imgparquet._read.io.row_groups import FRUGAL_CELL_BYTES
 from imgparquet._read.order.balanced import Balance
 from imgparquet._read.order.streams import Streams
-from imgparquet._read.values import as_stored, cut_into_scans, keys_of, scan_values
+from imgparquet._read.values import as_scanned, cut_into_scans, keys_of, scan_values
 from imgparquet._read.views import View
 from imgparquet._schema.roles import class_names
 from imgparquet._schema.unischema import UnischemaField, is_scalar
@@ -108,7 +108,7 @@ def _given_weights(field: UnischemaField, shares: Any) -> dict[Any, Fraction]:
             )
         if isinstance(key, str) and field.classes is not None:
             value: Any = labels.only(key)
-        elif (value := as_stored(field, comparable(field, key))) is None:
+        elif (value := as_scanned(field, comparable(field, key))) is None:
             raise OptionError(
                 f"shares has {reprlib.repr(key)}, which no row of {field.name!r} can have. "
                 "Give values of the column's type."

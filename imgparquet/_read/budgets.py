@@ -43,8 +43,6 @@ class Pacing:
     def __init__(self, plan: Plan) -> None:
         self._step_rows = plan.schedule.step_rows
         fields = [field for field in plan.view.fields if not is_scalar(field)]
-        cells = [fixed_cell(field) for field in fields]
-        self.only_copies = all(cells) and not (plan.take_cropped or plan.transform)
         self._varying = [field for field in fields if None in field.shape]
         self._cropped = plan.cropping.image.name if plan.cropping else None
         self._fixed_bytes = 1 + max(_fixed_bytes(fields), _fixed_bytes(plan.fields))
@@ -53,7 +51,8 @@ class Pacing:
         )
         self._measures = plan.transform is not None or not is_told
         self._measured: int | None = None if self._measures else 0  # bytes per row
-        if self.only_copies:
+        only_copies = all(map(fixed_cell, fields)) and not (plan.take_cropped or plan.transform)
+        if only_copies:
             self.rows = plan.batch_size or max(
                 1, min(_MAX_ROWS_PER_COPY, _WORTH_A_THREAD // self._fixed_bytes)
             )
@@ -70,7 +69,7 @@ class Pacing:
     @property
     def needs_cells(self) -> bool:
         """Whether only a row's cells can tell its size."""
-        return bool(self._varying) and not self.only_copies
+        return bool(self._varying)
 
     def piece(self, rows: int) -> tuple[int, int]:
         """Return how many of the next rows make a piece, and its cost."""

@@ -92,9 +92,8 @@ class Cropping:
             return None
         # Only the number of channels can still vary, and only among decoded images.
         shape = [image.shape[-1] if size is None else size for size in self._cropped.shape]
-        self._fill(
-            loaded, indices, [image], boxes, column := np.empty((1, *shape), self._cropped.numpy_dtype)
-        )
+        column = np.empty((1, *shape), self._cropped.numpy_dtype)
+        self._fill(loaded, indices, [image], boxes, column)
         return column[0]
 
     def _fill(
@@ -189,7 +188,10 @@ def _plain_jpegs(cells: Any, indices: np.ndarray, field: UnischemaField, options
     if isinstance(cells, Cells):
         height, width, channels = image_shape(field)
         for index, cell in enumerate(cells.stored(indices)):
-            jpeg = plain_jpeg(cell, options, channels or 1) if cell else None
+            if not cell:
+                continue
+            # A crop edits the header. NumPy copies without the GIL, so waiting for the disk holds up no other thread.
+            jpeg = plain_jpeg(np.frombuffer(cell, np.uint8).copy().data, options, channels or 1)
             if jpeg and (options.size or jpeg.size == (height or jpeg.size[0], width or jpeg.size[1])):
                 jpegs[index] = jpeg
     return jpegs

@@ -17,7 +17,6 @@ from imgparquet._read.io.columns import Loaded, Scalars
 from imgparquet._read.io.layout import Layout
 from imgparquet._read.io.loader import RowLoader
 from imgparquet._read.io.members import MembersLoader
-from imgparquet._read.order.tape import bounds_of
 from imgparquet._read.views import View
 from imgparquet._schema.codecs import ScalarCodec
 from imgparquet._schema.dtypes import dtype_name, kind_of
@@ -177,13 +176,12 @@ def _after_statistics(
 def _evaluate(
     view: View, loader: RowLoader | MembersLoader, alternatives: list[list[_Condition]], groups: list[int]
 ) -> dict[int, np.ndarray]:
-    loaded = loader.load(np.concatenate([view.rows.rows_in(g) for g in groups]))
+    loaded = loader.load(view.rows.rows_in_all(groups))
     matches = np.any(
         [np.all([c.matches_in(loaded) for c in conditions], axis=0) for conditions in alternatives],
         axis=0,
     )
-    parts = np.split(matches, bounds_of(view.rows.counts[groups])[1:-1])
-    return {group: np.packbits(part) for group, part in zip(groups, parts, strict=True)}
+    return view.rows.masks_of(groups, matches)
 
 
 def _parse(view: View, filters: Any) -> list[list[_Condition]]:

@@ -103,7 +103,7 @@ class Plan:
         progress = self.schedule.after(steps)
         return {
             "version": _BALANCED_STATE if self.balance else _PLAIN_STATE,
-            "snapshot": _snapshot_number(self.view),
+            "snapshot": 0 if isinstance(self.view.source, Concatenation) else self.view.snapshot.number,
             "snapshot_id": self.view.source.identity,
             "view": self.view.digest,
             "shuffle": self.shuffle.enabled,
@@ -155,27 +155,26 @@ def make_plan(
 
         cropping = Cropping(view, crop)
     verify = flag("verify", verify)
-    # Mapped pages count as a process's memory, which whoever lowers the window wants to see fall.
-    keeps_mappings = view.source.is_worth_mapping and window_mb >= DEFAULT_WINDOW_MB and not verify
-    take = cropping.take if cropping else None
     return Plan(
-        view,
-        shuffle,
-        schedule,
-        batch_size,
-        cropping,
-        take,
-        transform,
-        threads,
-        verify,
-        keeps_mappings,
-        balance,
+        view=view,
+        shuffle=shuffle,
+        schedule=schedule,
+        batch_size=batch_size,
+        cropping=cropping,
+        take_cropped=cropping.take if cropping else None,
+        transform=transform,
+        threads=threads,
+        verify=verify,
+        # Mapped pages count as a process's memory, which whoever lowers the window wants to see fall.
+        keeps_mappings=view.source.is_worth_mapping and window_mb >= DEFAULT_WINDOW_MB and not verify,
+        balance=balance,
     )
 
 
 def _start(view: View, enabled: bool, seed: int, window_mb: Any, state: Any) -> tuple[Shuffle, Progress]:
+    budget = megabytes("window_mb", window_mb)
+
     def window(is_shuffled: bool) -> int:
-        budget = megabytes("window_mb", window_mb)
         return max(1, (budget if is_shuffled else min(budget, _UNSHUFFLED_WINDOW_BYTES)) // view.row_bytes)
 
     if state is None:
@@ -249,7 +248,7 @@ def _parse_state(view: View, state: Any) -> tuple[Shuffle, Progress]:
         if state["version"] == _BALANCED_STATE:
             positive.append(state["epoch_rows"])
         are_integers = all(type(value) is int for value in (number, shuffle.seed, progress.epoch, *positive))
-        if not (are_integers and type(shuffle.enabled) is bool and min(positive) > 0 <= progress.epoch):
+        if not (are_integers and type(shuffle.enabled) is bool and min(positive) > 0 and progress.epoch >= 0):
             raise ValueError("it holds a value that no reader saves")
     except FormatVersionError:
         raise
@@ -280,10 +279,6 @@ def _parse_state(view: View, state: Any) -> tuple[Shuffle, Progress]:
             "Apply the same select, where, subset and split, or start without a state."
         )
     return shuffle, progress
-
-
-def _snapshot_number(view: View) -> int:
-    return 0 if isinstance(view.source, Concatenation) else view.snapshot.number
 
 
 def _uneven_ranks(given: Any, is_shuffled: bool) -> str:

@@ -207,7 +207,7 @@ class _Stream:
         return [self._decoding, self._loading, *self._loader.pools]
 
     def steps(self, first: int, stride: int) -> Iterator[Any]:
-        plan, made = self._plan, []
+        plan, parts = self._plan, []
         starts_epoch = first == 0 and not plan.schedule.start.history
         readers = stride * min(plan.schedule.world_size, _RANKS_PER_MACHINE)
         order = with_scattered_rows_gathered(plan, self._loader, readers).order
@@ -215,25 +215,26 @@ class _Stream:
             (window, self._loading.submit(partial(self._load, window, starts_epoch and number == 0)))
             for number, window in enumerate(order.windows(first, stride))
         )
-        for piece, finished, warning in self._decoding.map_ahead(
+        for made, finished, warning in self._decoding.map_ahead(
             self._make, self._pieces(loads), self._pacing.ahead, lambda piece: piece.cost
         ):
             if warning:
                 warnings.warn(warning, ImgParquetWarning, stacklevel=4)
-            made.append(piece)
+            parts.append(made)
             if not finished:
                 continue
             if not plan.batch_size:
-                yield from (result.row for result in piece) if plan.transform else rows_of(piece)
+                yield from (result.row for result in made) if plan.transform else rows_of(made)
             elif plan.transform:
-                yield stack_transformed(list(chain.from_iterable(made)), self._allocate)
+                yield stack_transformed(list(chain.from_iterable(parts)), self._allocate)
             else:
-                yield finished.join(made)
-            made = []
-            del piece, finished
+                yield finished.join(parts)
+            parts = []
+            del made, finished  # or this batch would be held while the next is made
 
     def _load(self, window: Window, is_first: bool) -> _LoadedWindow:
-        plan, (rows, delivery, repeats), warning = self._plan, window.draw(), None
+        plan, warning = self._plan, None
+        rows, delivery, repeats = window.draw()
         if isinstance(plan.view.source, Concatenation):
             rows, delivery = plan.view.source.by_member(rows, delivery)
         if is_first and plan.balance:
@@ -241,10 +242,10 @@ class _Stream:
 
             warning = rereading_warning(plan.view, plan.balance, self._loader, rows, plan.shuffle.window)
         judges_shuffle, labels = is_first and window.is_partial_shuffle, []
-        names = [field.name for field in plan.view.fields if field.classes or field.name == "label"]
 
         def noted(run: Loaded) -> Loaded:
-            labels.append(run.only(name for name in names if is_scalar(plan.view.field(name))))
+            scalars = filter(is_scalar, plan.view.fields)
+            labels.append(run.only(field.name for field in scalars if field.classes or field.name == "label"))
             return run
 
         runs = self._loader.runs(rows, self._window_limit)
@@ -309,4 +310,5 @@ class _Stream:
         if plan.transform:
             made = transform_rows(plan.transform, plan.fields, made, visits, loaded, indices)
         self._pacing.measure(made, len(indices))
-        return made, assembly if first + len(indices) == assembly.rows else None, None if start else warning
+        is_last = first + len(indices) == assembly.rows
+        return made, assembly if is_last else None, warning if start == 0 else None

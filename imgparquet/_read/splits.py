@@ -12,7 +12,6 @@ import numpy as np
 from imgparquet._check import column_name, whole_number
 from imgparquet._read.io.members import MEMBER_ID_SHIFT, Concatenation, Member
 from imgparquet._read.order.hashing import Use, hashed, key_of
-from imgparquet._read.order.tape import bounds_of
 from imgparquet._read.values import as_integers, cut_into_scans, scan_values
 from imgparquet._read.views import View
 from imgparquet.errors import OptionError
@@ -32,11 +31,8 @@ def split_view(view: View, fractions: Any, by: Any, seed: Any, stratify: Any) ->
         parts = _stratified_parts(view, shares, by, seed, column_name("stratify", stratify))
     masks: dict[str, dict[int, np.ndarray]] = {name: {} for name in fractions}
     for groups, scanned in zip(view.rows.scans(view.groups), parts, strict=True):
-        for group, own in zip(
-            groups, np.split(scanned, bounds_of(view.rows.counts[groups])[1:-1]), strict=True
-        ):
-            for number, name in enumerate(fractions):
-                masks[name][group] = np.packbits(own == number)
+        for number, name in enumerate(fractions):
+            masks[name] |= view.rows.masks_of(groups, scanned == number)
     return {
         name: replace(view, rows=view.rows.keeping(masks[name]), splits=view.splits + 1) for name in masks
     }
@@ -46,7 +42,7 @@ def _hashed_parts(view: View, shares: np.ndarray, by: Any, seed: int) -> Iterato
     edges = np.cumsum(shares)[:-1]
     with view.loader([] if by is None else [by]) as loader:
         for groups in view.rows.scans(view.groups):
-            rows = np.concatenate([view.rows.rows_in(group) for group in groups])
+            rows = view.rows.rows_in_all(groups)
             if by is None:
                 hashes = _hashed_ids(view, seed, rows)
             else:
@@ -108,7 +104,7 @@ def _stratified_parts(view: View, shares: np.ndarray, by: Any, seed: int, strati
 
 
 def _unit_keys(view: View, by: Any, groups: list[int]) -> np.ndarray:
-    rows = np.concatenate([view.rows.rows_in(group) for group in groups])
+    rows = view.rows.rows_in_all(groups)
     if by is not None:
         with view.loader([by]) as loader:
             return as_integers(loader.load(rows).columns[by])

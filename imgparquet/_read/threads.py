@@ -51,7 +51,7 @@ class PendingCall(Generic[T]):
         return self._done.is_set() and self._error is None
 
     def result(self) -> T:
-        if not self._done.is_set():
+        if not self._done.is_set():  # which is much quicker than waiting for what is done
             self._done.wait()
         if self._error is not None:
             raise self._error
@@ -83,9 +83,9 @@ class Pool:
         pending.run()
         return pending
 
-    def map(self, call: Callable[[Any], T], items: Sequence[Any], *, here: bool = False) -> list[T]:
-        """With `here`, the calling thread does the work."""
-        if self._size and len(items) > 1 and not here:
+    def map(self, call: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+        """The calling thread does a single item itself."""
+        if self._size and len(items) > 1:
             return [pending.result() for pending in [self.submit(partial(call, item)) for item in items]]
         results = []
         for item in items:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from imgparquet._read.io.columns import Scalars
+from imgparquet._read.io.columns import Scalars, scalar_dtype
 from imgparquet._read.io.loader import KeepingLoader, RowLoader
 from imgparquet._read.views import View
 from imgparquet._schema.dtypes import kind_of
@@ -42,16 +42,15 @@ def scan_values(view: View, field: UnischemaField, use: str) -> ValueScan:
         return indices.astype(np.min_scalar_type(len(known)))
 
     # A reader will want the column again, and finds a small one still there.
-    with view.loader(
-        [field.name], KeepingLoader if view.source.bounds[-1] <= _KEPT_ROWS else RowLoader
-    ) as loader:
+    kind = KeepingLoader if view.source.bounds[-1] <= _KEPT_ROWS else RowLoader
+    with view.loader([field.name], kind) as loader:
         for groups in view.rows.scans(view.groups):
             if all(field.name in view.source.partition_of(group) for group in groups):
-                shared = (as_stored(field, view.source.partition_of(group)[field.name]) for group in groups)
+                shared = (as_scanned(field, view.source.partition_of(group)[field.name]) for group in groups)
                 part = indices_of(shared).repeat(view.rows.counts[groups])
             else:
-                rows = np.concatenate([view.rows.rows_in(group) for group in groups])
-                values, indices = _listed(loader.load(rows).columns[field.name])
+                loaded = loader.load(view.rows.rows_in_all(groups))
+                values, indices = _listed(loaded.columns[field.name])
                 part = indices_of(values)[indices]
             scanned = scanned.astype(part.dtype, copy=False)
             scanned[done : done + len(part)] = part
@@ -65,7 +64,7 @@ def cut_into_scans(view: View, per_row: np.ndarray) -> Iterator[tuple[list[int],
         yield groups, per_row[view.rows.firsts[groups[0]] : view.rows.firsts[groups[-1] + 1]]
 
 
-def as_stored(field: UnischemaField, value: Any) -> Any:
+def as_scanned(field: UnischemaField, value: Any) -> Any:
     """Return what a scan would give for this value."""
     if value is None or kind_of(field.numpy_dtype) not in "fM":
         return value
@@ -76,8 +75,7 @@ def as_stored(field: UnischemaField, value: Any) -> Any:
 
 def keys_of(field: UnischemaField, values: list[Any]) -> np.ndarray:
     """Return the integers by which a scan's values are hashed. None may not be among them."""
-    dtype = object if kind_of(field.numpy_dtype) in "USO" else field.numpy_dtype
-    return as_integers(Scalars(np.array(values, dtype)))
+    return as_integers(Scalars(np.array(values, scalar_dtype(field))))
 
 
 def as_integers(column: Any) -> np.ndarray:

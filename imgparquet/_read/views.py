@@ -89,6 +89,14 @@ class ViewRows:
             return np.flatnonzero(np.unpackbits(self._bitmaps[group]).view(bool)) + self._bounds[group]
         return np.arange(self.counts[group]) + self._bounds[group]
 
+    def rows_in_all(self, groups: list[int]) -> np.ndarray:
+        return np.concatenate([self.rows_in(group) for group in groups])
+
+    def masks_of(self, groups: list[int], is_kept: np.ndarray) -> dict[int, np.ndarray]:
+        """Cut a mask over `rows_in_all(groups)` into what `keeping` takes."""
+        parts = np.split(is_kept, bounds_of(self.counts[groups])[1:-1])
+        return dict(zip(groups, map(np.packbits, parts), strict=True))
+
     def keeping(self, masks: Masks) -> "ViewRows":
         counts, bitmaps = np.zeros_like(self.counts), {}
         for group in masks:

@@ -8,10 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from imgparquet._images.raster import is_environment_error
-from imgparquet._schema.codecs import (
-    Codec,
-    ScalarCodec,
-)
+from imgparquet._schema.codecs import Codec, ScalarCodec
 from imgparquet._schema.dtypes import cast_exactly, kind_of
 from imgparquet._schema.npy import header_of
 from imgparquet._schema.unischema import UnischemaField, fixed_cell, is_scalar

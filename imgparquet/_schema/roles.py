@@ -95,8 +95,11 @@ def caption_field(schema: Unischema) -> UnischemaField | None:
 
 def boxes_field(schema: Unischema) -> UnischemaField | None:
     field = schema.fields.get("boxes")
-    are_corners = field and field.shape[1:] in [(4,), (None,)] and kind_of(field.numpy_dtype) in "iuf"
-    return field if are_corners else None
+    return field if field and may_be_corners(field) else None
+
+
+def may_be_corners(field: UnischemaField) -> bool:
+    return field.shape[1:] in [(4,), (None,)] and kind_of(field.numpy_dtype) in "iuf"
 
 
 def object_labels_field(schema: Unischema) -> UnischemaField | None:

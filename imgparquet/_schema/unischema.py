@@ -163,8 +163,7 @@ def fixed_cell(field: UnischemaField) -> FixedCell | None:
 
 def features_of(schema: Unischema) -> list[str]:
     """Return the features of format version 2 that a schema needs."""
-    needed = {feature for field in schema.fields.values() for feature in field.codec._features()}
-    return sorted(needed)
+    return sorted({feature for field in schema.fields.values() for feature in field.codec._features()})
 
 
 def describe_field(field: UnischemaField) -> str:

@@ -67,8 +67,10 @@ class Delivery:
                 side, lock = _side_stream(torch.cuda.current_device())
 
         def finish_next(_: None) -> TensorBatch | None:
-            if (batch := next(batches, None)) is None or side is None:
-                return None if batch is None else self._finish(batch, self.device)
+            if (batch := next(batches, None)) is None:
+                return None
+            if side is None:
+                return self._finish(batch, self.device)
             with lock, torch.cuda.device(side.device), torch.cuda.stream(side):
                 finished = self._finish(batch, side.device)
                 side.synchronize()  # only now may the batch's pinned memory be reused
@@ -79,7 +81,7 @@ class Delivery:
                 if batch is None:
                     return
                 if side is not None:
-                    _map_tensors(partial(_hand_over, stream=torch.cuda.current_stream(side.device)), batch)
+                    _hand_over(batch, torch.cuda.current_stream(side.device))
                 yield batch
 
 
@@ -106,9 +108,9 @@ def _send(value: Any, device: torch.device) -> Any:
     return _map_tensors(lambda tensor: tensor.to(device), value)
 
 
-def _hand_over(tensor: torch.Tensor, stream: Any) -> None:
-    """Keep the side stream from reusing a tensor's memory while the model's stream still reads it."""
-    tensor.record_stream(stream)
+def _hand_over(batch: TensorBatch, stream: Any) -> None:
+    """Keep the side stream from reusing the batch's memory while the model's stream still reads it."""
+    _map_tensors(lambda tensor: tensor.record_stream(stream), batch)
 
 
 def _pinned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -132,13 +132,16 @@ class DeviceCrop:
             if not orientations[index]:
                 images[index] = send(cell)
             elif index not in images:
-                source, row = self._source.home_of(int(notes[index, _ROW]))
-                try:
-                    pixels = decode_cell(source.schema.fields[self.image.name], cell.numpy().data)
-                except DamagedDatasetError as error:
-                    raise source.damaged_row(row, error) from error
-                images[index] = send(torch.from_numpy(channels_last(self.image, pixels)))
+                images[index] = send(self._decoded_on_cpu(cell, int(notes[index, _ROW])))
         return [images[index] for index in range(len(cells))]
+
+    def _decoded_on_cpu(self, file: torch.Tensor, row: int) -> torch.Tensor:
+        source, own = self._source.home_of(row)
+        try:
+            pixels = decode_cell(source.schema.fields[self.image.name], file.numpy().data)
+        except DamagedDatasetError as error:
+            raise source.damaged_row(own, error) from error
+        return torch.from_numpy(channels_last(self.image, pixels))
 
     def _as_stored(self, images: torch.Tensor) -> torch.Tensor:
         if len(self.image.shape) == 2:
@@ -156,11 +159,8 @@ def _check_gpu_decode(plan: Plan) -> None:
         raise OptionError("gpu_decode decodes a batch at once. Pass a batch_size.")
     try:
         _ = import_module("torchvision.io").decode_jpeg
-    except (
-        ImportError,
-        AttributeError,
-        RuntimeError,
-    ) as error:  # the last, if it was built for another torch
+    # One that was built for another torch raises RuntimeError.
+    except (ImportError, AttributeError, RuntimeError) as error:
         raise MissingExtraError(
             f"gpu_decode needs decode_jpeg from a torchvision that matches your torch ({error}). "
             "Run: pip install torchvision"

@@ -97,6 +97,8 @@ def test_a_state_outlives_tags_vacuums_and_added_columns_but_no_compaction(local
     for change in (lambda ds: ip.tag(ds, "v1"), with_scores, lambda ds: ip.tag(ds, "v1", remove=True)):
         ds = change(ds)
         assert ids_of(view(ds).reader(state=state, **SHUFFLED)) == unread
+    with pytest.raises(OptionError, match="window_mb"):
+        view(ds).reader(state=state, window_mb="large")
     assert 1 in ip.vacuum(ds, keep_history=0)["ended"]
     assert ids_of(view(opened(local_place)).reader(state=state, **SHUFFLED)) == unread
     with pytest.raises(OptionError, match=r"saved on (another|other) dataset"):

@@ -20,6 +20,7 @@ from imgparquet._images.formats.tiff_pages import (
 from imgparquet._images.geometry import (
     ORIENTATION_TAG,
     revise_orientation,
+    turn_back,
     turn_upright,
     valid_orientation,
     xmp_orientation,
@@ -201,10 +202,8 @@ def _read_with_pillow(page: TiffPage, data: bytes, options: DecodeOptions) -> Ra
         orientation = valid_orientation(tags.get(ORIENTATION_TAG))
         is_bilevel = image.mode == "1"
         pixels = np.asarray(image.convert("L" if is_bilevel else "RGB"))
-    # Pillow always turns a TIFF upright. Every orientation undoes itself, except the two quarter turns.
-    return Raster(
-        turn_upright(pixels != 0 if is_bilevel else pixels, {6: 8, 8: 6}.get(orientation, orientation))
-    )
+    # Pillow always turns a TIFF upright.
+    return Raster(turn_back(pixels != 0 if is_bilevel else pixels, orientation))
 
 
 def _read_with_libtiff(page: TiffPage, data: bytes) -> Raster:

@@ -1,10 +1,11 @@
 """Columns in memory, between the file and the batch. Images stay encoded until a batch takes them."""
 
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,13 +13,7 @@ import pyarrow as pa
 from imgparquet._read.io.cells import NULL, Allocate, Cells, records
 from imgparquet._read.order.tape import bounds_of
 from imgparquet._schema.buffers import number_column
-from imgparquet._schema.decoding import (
-    Column,
-    binary_parts,
-    decode_column,
-    has_binary_cells,
-    stack,
-)
+from imgparquet._schema.decoding import Column, binary_parts, decode_column, has_binary_cells, stack
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.unischema import UnischemaField, is_scalar
 from imgparquet.errors import DamagedDatasetError
@@ -41,8 +36,8 @@ class Scalars:
     @classmethod
     def repeated(cls, field: UnischemaField, value: Any, count: int) -> "Scalars":
         if value is None:
-            return Scalars(np.zeros(count, _scalar_dtype(field)), np.ones(count, bool))
-        one = np.zeros(1, _scalar_dtype(field))
+            return Scalars(np.zeros(count, scalar_dtype(field)), np.ones(count, bool))
+        one = np.zeros(1, scalar_dtype(field))
         one[:] = value
         return Coded(one, np.zeros(count, np.uint8)) if one.dtype == object else Scalars(one.repeat(count))
 
@@ -172,12 +167,24 @@ def anywhere(name: str) -> None:
     return None
 
 
-class RowSource(Protocol):
+class RowSource(ABC):
     """A snapshot's row groups, or a concatenation of several."""
 
+    bounds: np.ndarray  # the first row of each row group, and the end of the last
+
+    @abstractmethod
     def row_ids(self, rows: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
     def name_row(self, row: int) -> str: ...
-    def damaged_row(self, row: int, error: DamagedDatasetError) -> DamagedDatasetError: ...
+
+    def groups_of(self, rows: Any) -> Any:
+        return self.bounds.searchsorted(rows, side="right") - 1
+
+    def damaged_row(self, row: int, error: DamagedDatasetError) -> DamagedDatasetError:
+        return DamagedDatasetError(
+            f"Could not read {self.name_row(row)}. {str(error).rstrip('.')}. `imgparquet verify` finds damaged files."
+        )
 
 
 class Loaded:
@@ -272,7 +279,7 @@ def _have_one_type(chunks: list[pa.Array]) -> bool:
     return all(chunk.type == chunks[0].type for chunk in chunks)
 
 
-def _scalar_dtype(field: UnischemaField) -> np.dtype:
+def scalar_dtype(field: UnischemaField) -> np.dtype:
     return np.dtype(object if kind_of(field.numpy_dtype) in "USO" else field.numpy_dtype)
 
 
@@ -282,7 +289,7 @@ def _scalars(field: UnischemaField, chunk: pa.Array) -> Scalars:
     if not chunk.null_count:
         return Scalars(np.asarray(decode_column(field, chunk)))
     nulls = _nulls(chunk)
-    values = np.zeros(len(chunk), _scalar_dtype(field))
+    values = np.zeros(len(chunk), scalar_dtype(field))
     if not nulls.all():
         values[~nulls] = decode_column(field, chunk.drop_null())
     return Scalars(values, nulls)

@@ -30,9 +30,7 @@ _MAX_PAGE_HEADER = 64
 class Layout:
     """Raises ValueError where the file is not the one that the snapshot describes."""
 
-    def __init__(
-        self, file: DataFile, read: Callable[[int, int], Any], snapshot: Snapshot | None = None
-    ) -> None:
+    def __init__(self, file: DataFile, read: Callable[[int, int], Any], snapshot: Snapshot) -> None:
         tail = bytes(read(max(0, file.size - _TAIL_GUESS), file.size))
         length = int.from_bytes(tail[-8:-4], "little") + 8
         if tail[-4:] != b"PAR1" or length > file.size:
@@ -44,7 +42,7 @@ class Layout:
         self.metadata = reader.metadata
         self._file, self._data_end = file, file.size - length
         # Only another tool's cells can need converting.
-        self._foreign = snapshot.schema if snapshot and snapshot.is_foreign else None
+        self._foreign = snapshot.schema if snapshot.is_foreign else None
         self._groups = [self.metadata.row_group(group) for group in range(self.metadata.num_row_groups)]
         try:
             doubts = check_agreement(snapshot, file, self.metadata)
@@ -148,11 +146,8 @@ class Layout:
             coerce_int96_timestamp_unit=int96_unit,
         )
         leaves = sorted({leaf for name in names for leaf in self.leaves[name]})
-        table, rows = (
-            reader.read_row_group(group, column_indices=leaves, use_threads=False),
-            self._file.row_groups[group],
-        )
-        if table.num_rows != rows:
+        table = reader.read_row_group(group, column_indices=leaves, use_threads=False)
+        if table.num_rows != (rows := self._file.row_groups[group]):
             raise ValueError(f"a row group holds {table.num_rows:,} rows instead of {rows:,}")
         whole = set(table.column_names)
         members = table if whole.issuperset(names) else table.flatten()
@@ -164,4 +159,4 @@ class Layout:
 
     @cached_property
     def _cell_sizes(self) -> dict[str, list[str]]:
-        return json.loads((self.metadata.metadata or {}).get(CELL_SIZES_KEY, "{}"))
+        return json.loads(self._keys.get(CELL_SIZES_KEY, "{}"))

@@ -10,7 +10,7 @@ from xxhash import xxh3_128_hexdigest
 
 from imgparquet._images.raster import recycled
 from imgparquet._read.io.cells import Allocate
-from imgparquet._read.io.columns import Loaded, Scalars, equal_neighbours, join_stored
+from imgparquet._read.io.columns import Loaded, RowSource, Scalars, equal_neighbours, join_stored
 from imgparquet._read.io.loader import RowLoader
 from imgparquet._read.io.row_groups import RowGroups
 from imgparquet._read.order.tape import bounds_of
@@ -19,7 +19,6 @@ from imgparquet._schema.codecs import MixedCodec
 from imgparquet._schema.decoding import Column, stack
 from imgparquet._schema.dtypes import kind_of
 from imgparquet._schema.unischema import Unischema, UnischemaField, is_scalar
-from imgparquet.errors import DamagedDatasetError
 
 _CONCURRENT_MEMBERS = 4
 MEMBER_ID_SHIFT = 48  # a member's number goes above the bits of its rows' ids
@@ -34,7 +33,7 @@ class Member:
     numbers: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
-class Concatenation:
+class Concatenation(RowSource):
     """Stands where a `RowGroups` does. Rows and row groups are numbered through all members' snapshots."""
 
     def __init__(self, members: Sequence[Member], schema: Unischema) -> None:
@@ -68,9 +67,6 @@ class Concatenation:
         """The columns whose shape is not the same in all members."""
         fields = (field for member in self.members for field in member.source.schema.fields.values())
         return {own.name for own in fields if own.shape != self.schema.fields.get(own.name, own).shape}
-
-    def groups_of(self, rows: Any) -> Any:
-        return self.bounds.searchsorted(rows, side="right") - 1
 
     def members_of(self, rows: Any) -> Any:
         return self._first_rows.searchsorted(rows, side="right") - 1
@@ -118,10 +114,6 @@ class Concatenation:
     def name_row(self, row: int) -> str:
         source, own = self.home_of(row)
         return source.name_row(own)
-
-    def damaged_row(self, row: int, error: DamagedDatasetError) -> DamagedDatasetError:
-        source, own = self.home_of(row)
-        return source.damaged_row(own, error)
 
 
 class MembersLoader:

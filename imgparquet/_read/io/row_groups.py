@@ -22,6 +22,7 @@ from imgparquet._fs.mounts import is_safe_to_map
 from imgparquet._fs.ranges import RangeFile
 from imgparquet._fs.retry import with_retries
 from imgparquet._read.io.cells import Mapped
+from imgparquet._read.io.columns import RowSource
 from imgparquet._read.io.layout import LENGTH_BYTES, Range
 from imgparquet._read.order.tape import bounds_of
 from imgparquet._read.threads import Pool
@@ -46,7 +47,7 @@ FRUGAL_CELL_BYTES = 2**11  # smaller cells are never worth a request each
 MakeFetcher = Callable[["RowGroups", Pool], "RemoteFetcher"]
 
 
-class RowGroups:
+class RowGroups(RowSource):
     """They are numbered through all files in order, and so are rows.
 
     `remote` makes the fetcher for remote files, where a cache has one of its own.
@@ -97,9 +98,6 @@ class RowGroups:
         limit = _address_space()
         return self.is_local and (limit is None or self.file_bytes <= limit * _SHARE_OF_ADDRESS_SPACE)
 
-    def groups_of(self, rows: Any) -> Any:
-        return self.bounds.searchsorted(rows, side="right") - 1
-
     def locate(self, group: int) -> tuple[DataFile, int]:
         """Return a row group's file, and its number in that file."""
         return self.snapshot.files.locate(group)
@@ -121,11 +119,6 @@ class RowGroups:
     def name_row(self, row: int) -> str:
         file, _ = self.locate(int(self.groups_of(row)))
         return f"row {row} (in {self.folder.url_of(file.path)!r})"
-
-    def damaged_row(self, row: int, error: DamagedDatasetError) -> DamagedDatasetError:
-        return DamagedDatasetError(
-            f"Could not read {self.name_row(row)}. {str(error).rstrip('.')}. `imgparquet verify` finds damaged files."
-        )
 
     @contextmanager
     def reading(self, file: DataFile) -> Iterator[None]:
