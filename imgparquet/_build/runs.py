@@ -17,7 +17,7 @@ from imgparquet._format.workspace import Workspace, new_id
 
 KEY = "key"  # the column of bytes that rows are sorted by
 _BLOCK_ROWS = 1024
-_LEAST_ROWS = 2**15
+_LEAST_ROWS = 2**16
 
 
 class RunBytes(NamedTuple):

@@ -45,7 +45,7 @@ class Branch(NamedTuple):
     folder: str = ""  # empty, or with a "/" at its end
     is_deep: bool = True  # whether its folders are to be entered, or only named
     starts_with: str = ""  # storage may leave out the names that start otherwise
-    place: tuple[str, ...] = ()  # how far the listing has come, in the storage's own terms
+    place: tuple[Any, ...] = ()  # how far the listing has come, in the storage's own terms
 
 
 class Folder:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from copy import deepcopy
 from functools import cache
 from typing import Any
 
@@ -65,11 +66,9 @@ class S3Folder(Folder):
     def _first_key(self, name: str, ending: str) -> str | None:
         """Return the rest of the first key that starts with this name and ending."""
         bucket, _, key = self.path_of(name).partition("/")
-        request = {"Bucket": bucket, "Prefix": key and key + ending, "MaxKeys": 1, **self.fs.req_kw}
-        page = self._call("list", name, lambda _: self.fs.call_s3("list_objects_v2", **request))
-        return next(
-            (found["Key"].removeprefix(request["Prefix"]) for found in page.get("Contents", ())), None
-        )
+        prefix = key and key + ending
+        page = self._page(name, {"Bucket": bucket, "Prefix": prefix, "MaxKeys": 1})
+        return next((found.removeprefix(prefix) for found, _, _ in page.objects), None)
 
     def walk(self, name: str = "") -> Iterator[Entry]:
         """Go page by page: `find` holds a large dict for every object, and starts over after a failure."""
@@ -82,13 +81,8 @@ class S3Folder(Folder):
         stretch = KeyStretch(*branch.place or [root + branch.folder + branch.starts_with])
         request = {"Bucket": bucket, **stretch.parameters(), **({} if branch.is_deep else {"Delimiter": "/"})}
         # The first page goes through s3fs, which follows a bucket to its region, and explains failures.
-        page = (branch.place and self._signed_page(request)) or page_of_reply(
-            self._call(
-                "list",
-                branch.folder.rstrip("/"),
-                lambda _: self.fs.call_s3("list_objects_v2", **request, **self.fs.req_kw),
-            )
-        )
+        page = self._signed_page(request) if branch.place else None
+        page = page or self._page(branch.folder.rstrip("/"), request)
         is_sorted = not bucket.endswith("--x-s3")  # a directory bucket lists in no order
         found = [
             *(
@@ -100,17 +94,24 @@ class S3Folder(Folder):
         ]
         if passed := stretch.passed[len(root) :]:
             found = [entry for entry in found if not entry.name.startswith(passed)]
-        following = stretch.following(page, divide=divide and is_sorted)
+        following = stretch.following(page, divide=divide) if is_sorted else stretch.undivided(page)
         return [*found, *(branch._replace(place=tuple(rest)) for rest in following)]
+
+    def _page(self, name: str, request: dict[str, Any]) -> KeyPage:
+        request = request | self.fs.req_kw
+        return page_of_reply(
+            self._call("list", name, lambda _: self.fs.call_s3("list_objects_v2", **request))
+        )
 
     def _signed_page(self, request: dict[str, str]) -> KeyPage | None:
         from fsspec.asyn import sync
 
-        if self._signed_lists_work is False:
+        if self._signed_lists_work is False or _SIGNED_OTHERWISE.match(self.path_of()):
             return None
         sign, parameters = self.fs.s3.generate_presigned_url, {**request, "EncodingType": "url"}
         url = self._call("list", "", lambda _: sync(self.fs.loop, sign, "list_objects_v2", Params=parameters))
-        data = _fetch(url, None, None) if self._signed_lists_work or _is_plain(url, self.options) else None
+        is_plain = self._signed_lists_work or _is_plain(url, self._all_options())
+        data = _fetch(url, None, None) if is_plain else None
         page = page_of_xml(data) if data else None
         self._signed_lists_work = self._signed_lists_work or page is not None
         return page
@@ -118,12 +119,9 @@ class S3Folder(Folder):
     def few_names(self, name: str, most: int) -> list[str] | None:
         bucket, _, key = self.path_of(name).partition("/")
         prefix = f"{key}/" if key else ""
-        request = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", "MaxKeys": most, **self.fs.req_kw}
-        page = self._call("list", name, lambda _: self.fs.call_s3("list_objects_v2", **request))
-        keys = [found["Key"] for found in page.get("Contents", ())]
-        keys += [found["Prefix"] for found in page.get("CommonPrefixes", ())]
-        names = [key.removeprefix(prefix).rstrip("/") for key in keys if key != prefix]
-        return None if page.get("IsTruncated") else names
+        page = self._page(name, {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", "MaxKeys": most})
+        keys = [*(found for found, _, _ in page.objects), *page.folders]
+        return None if page.token else [key.removeprefix(prefix).rstrip("/") for key in keys if key != prefix]
 
     def _get(self, path: str, start: int | None, end: int | None) -> bytes:
         """Fetch a signed URL where that works: reads wait on CPU time, and s3fs takes nearly twice as much."""
@@ -176,6 +174,8 @@ class S3Folder(Folder):
             raise OptionError("it names no bucket, as s3://bucket/folder does")
         settings = _CLIENT_SETTINGS | ({} if _SIGNED_OTHERWISE.match(path) else _SIGNATURE)
         settings |= self._all_options().get("config_kwargs") or {}
+        # botocore adds to what it is given. fsspec would then see other options next time, and make a second client.
+        settings = deepcopy(settings)
         fs = fsspec.filesystem(
             "s3", **self.options | {"config_kwargs": settings, "use_listings_cache": False}
         )
@@ -186,9 +186,8 @@ class S3Folder(Folder):
 def _is_plain(url: str, options: dict[str, Any]) -> bool:
     from botocore.utils import get_environ_proxies
 
-    return {*options, *(options.get("client_kwargs") or ())} <= _PLAIN_OPTIONS and not get_environ_proxies(
-        url
-    )
+    given = {*options, *(options.get("client_kwargs") or ())}
+    return given <= _PLAIN_OPTIONS and not get_environ_proxies(url)
 
 
 def _fetch(url: str, start: int | None, end: int | None) -> bytes | None:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote_plus
 
 _LAST_CHARACTER = "\U0010ffff"
+# Given a token, MinIO lists far ahead in the background. All that work is lost if the stretch is then divided.
+_PAGES_WORTH_LOSING = 24
 _ELEMENTS = [
     re.compile(r"<Key>([^<&]+)<"),
     re.compile(r"<Size>([0-9]+)<"),
@@ -30,31 +32,42 @@ class KeyStretch(NamedTuple):
     after: str = ""
     passed: str = ""  # keys that start with this belong to another stretch
     token: str = ""
+    pages: int = 0  # taken so far
 
     def parameters(self) -> dict[str, str]:
         given = {"StartAfter": "" if self.token else self.after, "ContinuationToken": self.token}
         return {"Prefix": self.prefix} | {name: value for name, value in given.items() if value}
 
+    def undivided(self, page: KeyPage) -> list["KeyStretch"]:
+        return [self._replace(token=page.token, pages=self.pages + 1)] if page.token else []
+
     def following(self, page: KeyPage, *, divide: bool) -> list["KeyStretch"]:
         """Return stretches for exactly the keys after this page of it.
 
-        After a page inside one folder, they are the rest of that folder, and all the rest. After a page from
-        a000 to a099, they are the rest of a0, the rest of a, and all the rest.
+        After a page from a000 to a099, `divide` makes them the rest of a0, the rest of a, and all the rest.
+        Even without it, a folder that fills the first page gets a stretch of its own, and so does b after a.
         Each has a prefix of its own, so no page overlaps another, and nothing is guessed about the keys.
         """
-        if not page.token:
-            return []
-        whole = [self._replace(token=page.token)]
-        if not divide or page.folders or not page.objects:
+        whole = self.undivided(page)
+        if not whole or page.folders or not page.objects or 0 < self.pages < _PAGES_WORTH_LOSING:
             return whole
-        last = page.objects[-1][0]
+        last, least = page.objects[-1][0], len(self.prefix) + 1
         shared = commonprefix([page.objects[0][0], last])  # noqa: RUF071
-        if len(shared) <= len(self.prefix) or (self.passed and shared.startswith(self.passed)):
-            shared = last[: len(self.prefix) + 1]
-        if shared == self.prefix or shared == self.passed or _LAST_CHARACTER in shared:
+        if len(shared) < least or (self.passed and shared.startswith(self.passed)):
+            shared = last[:least] if divide else self.prefix
+        if shared in (self.prefix, self.passed) or _LAST_CHARACTER in shared:
             return whole
         folder_end = shared.find("/", len(self.prefix)) + 1
-        ends = [folder_end] if folder_end else range(len(self.prefix) + 1, len(shared) + 1)
+        if divide:
+            ends = (
+                [*range(least, folder_end - 1), folder_end]
+                if folder_end
+                else [*range(least, len(shared) + 1)]
+            )
+        elif not self.pages and (folder_end or self.passed):
+            ends = [folder_end or least]
+        else:
+            return whole
         prefixes = [self.prefix, *(shared[:end] for end in ends)]
         wider = [KeyStretch(outer, inner + _LAST_CHARACTER, inner) for outer, inner in pairwise(prefixes)]
         return [*wider, KeyStretch(prefixes[-1], last)]
@@ -81,6 +94,8 @@ def page_of_xml(data: bytes) -> KeyPage | None:
     )
     if not is_plain:
         return None
-    seconds = [datetime.fromisoformat(time).timestamp() for time in times]
-    objects = list(zip(map(unquote_plus, keys), map(int, sizes), seconds, strict=True))
+    seconds = map(datetime.timestamp, map(datetime.fromisoformat, times))
+    if "%" in text or "+" in text:
+        keys = list(map(unquote_plus, keys))
+    objects = list(zip(keys, map(int, sizes), seconds, strict=True))
     return KeyPage(objects, list(map(unquote_plus, folders)), "".join(tokens))

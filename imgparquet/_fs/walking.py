@@ -10,7 +10,7 @@ from typing import NamedTuple
 from imgparquet._fs.folder import Branch, Entry, Folder
 
 _VISITS_AT_ONCE = 32
-_ENOUGH_BRANCHES = 4  # to keep one process busy; each division costs the storage some work
+_ENOUGH_BRANCHES = 8  # to keep one process busy; each division may cost a request that finds little
 
 
 class Unlisted(NamedTuple):
@@ -63,12 +63,8 @@ class TreeWalk:
                 return
 
     def _visit(self, parts: list[Unlisted], most: int | None) -> list[Iterable[Entry | Branch] | None]:
-        wanted = _ENOUGH_BRANCHES - len(self.unlisted) - len(parts)
-        # Those that have come the least far into the tree have the most left.
-        widest = sorted(parts, key=lambda part: [*map(len, part.branch.place[:1])])[: int(wanted > 0)]
-        return self.folder.each(
-            lambda part: self.folder.visit(part.branch, most=most, divide=part in widest), parts
-        )
+        divide = len(self.unlisted) + len(parts) < _ENOUGH_BRANCHES
+        return self.folder.each(lambda part: self.folder.visit(part.branch, most=most, divide=divide), parts)
 
 
 def _matching(part: Unlisted, visited: Iterable[Entry | Branch]) -> Iterator[Entry | Unlisted]:

@@ -153,6 +153,15 @@ def test_fsspecs_configuration_is_kept_and_express_buckets_choose_their_own_sign
 
 
 @pytest.mark.slow
+def test_folders_with_the_same_options_share_one_client(s3_place):
+    options = s3_place.storage_options | {"config_kwargs": {"retries": {"max_attempts": 3}}}
+    for given in (s3_place.storage_options, options):
+        first, second = open_folder(s3_place.join("a"), given), open_folder(s3_place.join("b"), given)
+        assert first.stat() is None
+        assert second.fs is first.fs
+    assert options["config_kwargs"] == {"retries": {"max_attempts": 3}}
+
+
 def test_a_silent_s3_server_is_given_up_after_four_requests(monkeypatch):
     pytest.importorskip("s3fs")
     monkeypatch.setattr(retry, "_SILENCE_SECONDS", 0.1)

@@ -64,10 +64,7 @@ def walk_the_rest(scratch: ScratchSpace, first: Found) -> Walked:
 
         while unlisted := whole.unlisted:
             whole.unlisted, tasks = [], min(len(unlisted), scratch.runner.width())
-            shares = {
-                n: unlisted[len(unlisted) * n // tasks : len(unlisted) * (n + 1) // tasks]
-                for n in range(tasks)
-            }
+            shares = {n: unlisted[n::tasks] for n in range(tasks)}  # neighbours tend to be alike in size
             job = _WalkJob(scratch.workspace, walk.folder, first.fetcher.folder, whole.files)
             scratch.runner.run(list_files, job, shares, add, prefer_threads=scratch.in_process)
     return whole
