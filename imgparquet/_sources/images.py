@@ -72,17 +72,7 @@ def from_images(
     decoded is rejected; hidden files and other extensions are ignored. Nothing is read before the build.
     """
     settings = image_settings(
-        size=size,
-        fit=fit,
-        color=color,
-        exif=exif,
-        max_pixels=max_pixels,
-        store=store,
-        quality=quality,
-        shuffle=shuffle,
-        seed=seed,
-        geometry=geometry,
-        mask_fill=mask_fill,
+        size, fit, color, store, shuffle, seed, geometry, exif, max_pixels, quality, mask_fill
     )
     if labels is None and classes is not None:
         raise OptionError('classes numbers the labels, so it needs labels="folder" or a table.')

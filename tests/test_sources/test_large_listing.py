@@ -130,6 +130,17 @@ def tree(tmp_path):
     return fill(tmp_path / "photos", NAMES, damaged=NAMES[5:7])
 
 
+def test_a_labels_function_rejects_the_same_images_both_ways(tree, tmp_path):
+    def label(path):
+        if path.endswith("3.png"):
+            raise ip.Reject(f"no label for {path}")
+        return {"8": None, "9": float("nan")}.get(path[-5], path[:3])
+
+    built = assert_same_both_ways(ip.from_images(tree, labels=label), tmp_path)
+    assert len(built["rejected"]) == 2 + 3 * 3
+    assert "no label for eel/03.png" in str(built["rejected"])
+
+
 @pytest.mark.parametrize("layout", ["{}.png", "one/{}.png", "one/two/{}.png", "{0}/{0}.png", "train/{}.png"])
 def test_notes_and_errors_that_depend_on_counts_are_the_same(tmp_path, layout):
     root = fill(

@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from imgparquet._build.runs import KEY
+from imgparquet._build.steps import Reject
 from imgparquet._check import is_real, is_whole
 from imgparquet._schema.buffers import bytes_column, cells_in, number_column
 from imgparquet._sources.fetching import File, FileFetcher, Found
@@ -29,6 +30,7 @@ from imgparquet._sources.large.walk import files_in_rows, paths_of
 from imgparquet._tables.cell_values import is_fraction, manner_of
 
 _RESULT = "result"  # of the labels function, as JSON
+_REJECTED = "rejected"  # the key of a result that is a reason
 _MEASUREMENT = "measurement"
 
 
@@ -44,25 +46,27 @@ class Labeller:
 
     def with_results(self, rows: pa.Table) -> pa.Table:
         """Call the labels function, once for each image."""
-        function, results = self.labelling.function, []
+        function = self.labelling.function
         if function is None:
             return rows
+        paths, results = paths_of(rows), {}
 
         def record(path: str) -> Any:
-            results.append(function(path))
-            return results[-1]
+            results[path] = function(path)
+            return results[path]
 
-        labels_from_function(
-            record, paths_of(rows), None, self.labelling.separator
-        )  # which refuses what is no label
-        cells = [json.dumps(result, default=_plain).encode() for result in results]
+        missing = labels_from_function(record, paths, None, self.labelling.separator).missing
+        outcomes = (
+            {_REJECTED: missing[n]} if n in missing else results[path] for n, path in enumerate(paths)
+        )
+        cells = [json.dumps(outcome, default=_plain).encode() for outcome in outcomes]
         return rows.append_column(_RESULT, [bytes_column(cells)])
 
     def inventory_of(self, rows: pa.Table, files: list[File] | None = None) -> Inventory:
         inventory, labelling = Inventory(Found(self.fetcher, files or files_in_rows(rows))), self.labelling
         if labelling.function:
             results = dict(zip(inventory.paths, _results_in(rows), strict=True))
-            labelling = replace(labelling, function=results.__getitem__)
+            labelling = replace(labelling, function=lambda path: _replayed(results[path]))
         if self.table:
             labelling = replace(labelling, table=self.table.labels_of(rows))
         labelling.attach(inventory, self.pinned)
@@ -119,7 +123,8 @@ class Labeller:
             # A row whose label is blank differs from no row.
             cells = zip(self.table.label_cells(rows), rows["line"].is_valid().to_pylist(), strict=True)
             return ["" if cell is None and has_row else cell for cell, has_row in cells]
-        return _results_in(rows) if self.labelling.function else [None] * len(rows)
+        results = _results_in(rows) if self.labelling.function else [None] * len(rows)
+        return [None if isinstance(result, dict) else result for result in results]
 
     def _of_label(self, label: Any) -> list[tuple[Hashable, ...]]:
         separator = self.labelling.separator
@@ -152,6 +157,12 @@ def _may_be_named(column: str, names: Sequence[str]) -> bool:
 
 def _results_in(rows: pa.Table) -> list[Any]:
     return json.loads(b"[%b]" % b",".join(rows[_RESULT].to_pylist()))
+
+
+def _replayed(result: Any) -> Any:
+    if isinstance(result, dict):
+        raise Reject(result[_REJECTED])
+    return result
 
 
 def _plain(value: Any) -> Any:
