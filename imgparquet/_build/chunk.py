@@ -61,9 +61,7 @@ class Chunk:
     rejections: Sequence[Rejection] = ()
     doubts: Sequence[Doubt] = ()
     filtered: int = 0
-    relabelled: Sequence[
-        str
-    ] = ()  # columns in which a function changed a label, so that class names may be untrue
+    relabelled: Sequence[str] = ()  # columns whose labels a function changed, so class names may be untrue
 
     @classmethod
     def of_row(cls, where: str, values: Mapping[str, Any]) -> "Chunk":

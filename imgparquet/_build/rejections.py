@@ -36,25 +36,25 @@ _LINE = "line"
 @dataclass
 class Rejections:
     count: int = 0
-    reasons: dict[str, tuple[str, int]] = field(
-        default_factory=dict
-    )  # the commonest: a first path, and how many
+    reasons: dict[str, tuple[str, int]] = field(default_factory=dict)  # the commonest: a path, and a count
     held: list[tuple[str, ...]] = field(default_factory=list)  # path, reason, and perhaps a stamp
     runs: list[Run] = field(default_factory=list)
 
     @classmethod
     def of(cls, rejections: Iterable[Rejection], stamps: Mapping[str, str] | None = None) -> "Rejections":
         stamps = stamps or {}
-        return cls.from_json(
-            [(*each, stamps[each.path]) if each.path in stamps else each for each in rejections]
-        )
+        return cls._in_memory([(*r, stamps[r.path]) if r.path in stamps else r for r in rejections])
 
     @classmethod
     def from_json(cls, stored: Any) -> "Rejections":
         if isinstance(stored, dict):
             return cls(stored["count"], stored["reasons"], runs=[*map(Run.from_json, stored["runs"])])
-        rejections = cls(len(stored), held=list(map(tuple, stored)))
-        rejections._count_reasons((reason, (path, 1)) for path, reason, *_ in stored)
+        return cls._in_memory(list(map(tuple, stored)))
+
+    @classmethod
+    def _in_memory(cls, held: list[tuple[str, ...]]) -> "Rejections":
+        rejections = cls(len(held), held=held)
+        rejections._count_reasons((reason, (path, 1)) for path, reason, *_ in held)
         return rejections
 
     def to_json(self) -> Any:

@@ -232,12 +232,11 @@ def forget_damaged_work(workspace: Workspace, runner: Runner) -> None:
 
 
 def _checksums(workspace: Workspace, paths: list[str], runner: Runner) -> dict[str, str | None]:
-    found: dict[int, str | None] = {}
-    if paths:
-        runner.check_visible([workspace.plan_file])
-        folder = workspace.folder.uncached()
-        runner.run(_checksum_if_there, folder, dict(enumerate(paths)), found.__setitem__, prefer_threads=True)
-    return {path: found[index] for index, path in enumerate(paths)}
+    if not paths:
+        return {}
+    runner.check_visible([workspace.plan_file])
+    found = runner.map(_checksum_if_there, workspace.folder.uncached(), paths, prefer_threads=True)
+    return dict(zip(paths, found, strict=True))
 
 
 def _checksum_if_there(folder: Folder, _index: int, path: str) -> str | None:

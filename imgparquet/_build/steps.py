@@ -265,9 +265,8 @@ def _through(step: Step, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
 
 def _differs(row: Chunk, result: Chunk, column: str) -> bool:
     before, after = row.columns[column][0], result.columns.get(column, [None])[0]
-    is_same = (
-        type(before) is type(after) is np.int64 and before == after
-    )  # spares most rows the slow comparison
+    # This spares most rows the slow comparison.
+    is_same = type(before) is type(after) is np.int64 and before == after
     return not (is_same or after is None or np.array_equal(after, before))
 
 

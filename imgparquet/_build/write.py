@@ -102,12 +102,8 @@ def run_build(
         with runner.preparing(write_slice) if origin.lists_many_files else nullcontext():
             listing = list_inputs(source, replace(request, scratch=scratch))
         listing = _without_old_rejections(listing, known) if known else listing
-        if (
-            known
-            and listing.sizes is not None
-            and not sum(listing.sizes)
-            and not (listing.rejections or listing.stored_rejections)
-        ):
+        has_no_rows = listing.sizes is not None and not sum(listing.sizes)
+        if known and has_no_rows and not (listing.rejections or listing.stored_rejections):
             record = BuildRecord("", "", 0, 0, listing.ignored, listing.filtered, listing.notes)
             return _nothing_new(folder, record)
         fingerprint = fingerprint_of(listing, steps, options, captured, known)

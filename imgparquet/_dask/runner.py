@@ -114,12 +114,8 @@ class Runner:
         def start() -> None:
             is_local = self._client is None and self._users_scheduler is None
             mode = self._mode or ("threads" if self._is_nested else "processes")
-            if (
-                is_local
-                and mode == "processes"
-                and not self._waiting
-                and (workers := self._local_workers()) > 1
-            ):
+            needs_processes = is_local and mode == "processes" and not self._waiting
+            if needs_processes and (workers := self._local_workers()) > 1:
                 with suppress(Exception):  # `run` tries again, and raises to the caller
                     self._waiting = Processes(workers, task)
 

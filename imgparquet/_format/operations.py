@@ -341,7 +341,7 @@ def with_ended(runs: Sequence[list[int]], numbers: Iterable[int]) -> list[list[i
 
 def not_whole(workspace: Workspace, paths: list[str], advice: str) -> DamagedDatasetError:
     return DamagedDatasetError(
-        f"This build of {workspace.folder.url_of()!r} was not committed, and the dataset is as it was, because "
+        f"This write to {workspace.folder.url_of()!r} was not committed, and the dataset is as it was, because "
         f"some of its files are not as it wrote them: {some_of(paths, 3)}. {advice}"
     )
 

@@ -71,9 +71,7 @@ class Snapshot:
     tags: dict[str, int] = field(default_factory=dict)
     deleted_keys: list[KeyFile] = field(default_factory=list)
     salt: str = ""  # of those keys' hashes
-    retiring: list[str] = field(
-        default_factory=list
-    )  # replaced files that may still be under their old names
+    retiring: list[str] = field(default_factory=list)  # replaced files, perhaps still under their old names
     ended: list[list[int]] = field(default_factory=list)  # the first and last of each run of tombstones
     keeps_history: bool = False  # from the first edit or tag on, replaced files are retired
     # Where its lists are stored, by their names. None if it has no manifests.

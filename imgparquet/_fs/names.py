@@ -9,20 +9,16 @@ METADATA = "_imgparquet"  # the folder of a dataset's own records
 ARCHIVE_SUFFIX = re.compile(r"\.(zip|tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz|zst))$", re.IGNORECASE)
 
 # Where operating systems and file servers keep thumbnails, snapshots and deleted files.
-_SYSTEM_FOLDERS = frozenset(
-    {
-        *("__macosx", "network trash folder", "temporary items", "lost+found"),
-        *("$recycle.bin", "system volume information", "_vti_cnf", "~snapshot", "~snapshtable"),
-        *("@eadir", "@tmp", "@sharebin", "@sharesnap", "#recycle", "#snapshot"),
-        *("@recycle", "@recently-snapshot", "@__thumb", "@transcode"),
-    }
-)
-# What filesystems, file managers and version control leave in a folder that its user takes for empty.
-_HOUSEKEEPING = {
-    *("lost+found", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx"),
-    *("$recycle.bin", "system volume information"),
+_KEPT_AT_THE_TOP = {
+    *("__macosx", "lost+found", "$recycle.bin", "system volume information"),
     *("@eadir", "@recycle", "@recently-snapshot", "#recycle", "#snapshot", "~snapshot"),
 }
+_SYSTEM_FOLDERS = _KEPT_AT_THE_TOP | {
+    *("network trash folder", "temporary items", "_vti_cnf", "~snapshtable"),
+    *("@tmp", "@sharebin", "@sharesnap", "@__thumb", "@transcode"),
+}
+# What filesystems and file managers leave in a folder that its user takes for empty.
+_HOUSEKEEPING = _KEPT_AT_THE_TOP | {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
 
 
 def has_image_extension(name: str) -> bool:

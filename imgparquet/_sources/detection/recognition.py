@@ -82,9 +82,8 @@ def _by_members(stream: io.BufferedReader) -> Recognised:
             return _by_files(archive.namelist(), lambda name: archive.open(name).read(HEAD_BYTES))
     heads = _heads_in_tar(decompressed(stream, head))
     found = _by_files(list(heads), heads.__getitem__)
-    return (
-        Recognised(None, found.coco_files) if found.kind == "coco" else found
-    )  # `from_coco` opens no JSON in a tar
+    # `from_coco` opens no JSON in a tar.
+    return Recognised(None, found.coco_files) if found.kind == "coco" else found
 
 
 def _heads_in_tar(stream: IO[bytes]) -> dict[str, bytes]:
