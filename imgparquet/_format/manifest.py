@@ -247,7 +247,7 @@ class Manifest:
 
     def versions(self) -> list[str]:
         """Return text for each file that differs wherever its entry does, since no name is used twice."""
-        return list(map(str.__add__, self.paths, self.sides))
+        return list(map(str.__add__, self.paths, self.sides)) if any(self.sides) else self.paths
 
     def __add__(self, other: "Manifest") -> "Manifest":
         return Manifest.joined([self, other])
