@@ -1,20 +1,21 @@
-"""Judge `describe`'s near-duplicates on altered photos and on Fashion-MNIST, and time its index on a million hashes.
+"""Judge `describe`'s near-duplicates on altered photos and on Fashion-MNIST, and time it on a million rows.
 
-The million are hashes of tiles cut from the photos. The photos and their altered copies hide among them.
+The million are tiles cut from the photos. The photos and their altered copies hide among them.
 """
 
 import io
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
-from harness import argument_parser, hardware, note, print_table
+from harness import argument_parser, hardware, note, print_table, seconds
 from PIL import Image, ImageEnhance
 
 import imgparquet as ip
-from imgparquet._explore.lookalikes import group_lookalikes
 from imgparquet._explore.signatures import signatures_of
 
 FINDINGS_ONLY = {"summary": False, "histograms": False, "correlation": False, "clusters": False}
@@ -80,43 +81,30 @@ def fashion_rows(folder: Path, scratch: Path) -> list[list[str]]:
     return rows
 
 
-def cpu_seconds(action: Callable[[], object]) -> float:
-    start = time.process_time()
-    action()
-    return time.process_time() - start
-
-
-def hash_all(images: np.ndarray) -> np.ndarray:
-    return signatures_of(ip.UnischemaField("image", np.uint8, images.shape[1:]), images)
-
-
-def tile_hashes(photos: list[Image.Image], count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the hashes of `count` random tiles, and of the photos in each of their versions."""
-    rng, hashes, copies = np.random.default_rng(0), [], []
-    scales = range(2, 9)
+def tiles_of(photos: list[Image.Image], count: int) -> np.ndarray:
+    rng, tiles, scales = np.random.default_rng(0), [], range(2, 9)
     each = count // (len(photos) * len(scales)) + 1
     for photo in photos:
         for scale in scales:
             turned = photo.convert("L").resize((TILE * scale,) * 2).rotate(rng.uniform(0, 360))
             windows = np.lib.stride_tricks.sliding_window_view(np.asarray(turned), (TILE, TILE))
-            hashes.append(hash_all(windows[tuple(rng.integers(len(windows), size=(2, each)))]))
-    originals = [photo.convert("L").resize((128, 128)) for photo in photos]
-    for alter in [lambda image: image, *ALTERATIONS.values()]:
-        copies.append(hash_all(np.stack([alter(image).resize((TILE, TILE)) for image in originals])))
-    return rng.permutation(np.concatenate(hashes))[:count], np.stack(copies)
+            tiles.append(windows[tuple(rng.integers(len(windows), size=(2, each)))])
+    return rng.permutation(np.concatenate(tiles))[:count]
 
 
-def index_rows(photos: list[Image.Image], most: int) -> list[list[str]]:
-    tiles, versions = tile_hashes(photos, most)
-    rows = []
+def speed_rows(photos: list[Image.Image], most: int, scratch: Path) -> list[list[str]]:
+    originals, tiles, rows = [photo.convert("L").resize((128, 128)) for photo in photos], tiles_of(photos, most), []
+    # Each photo has one kind of copy, so that no third version can link the two.
+    copies = [alter(image) for image, alter in zip(originals, cycle(ALTERATIONS.values()))]
+    hidden = np.stack([image.resize((TILE, TILE)) for image in originals + copies])
     for count in (most // 10, most):
-        # Each photo has one kind of copy, so that no third version can link the two.
-        numbers = np.arange(len(photos))
-        copies = versions[1 + numbers % len(ALTERATIONS), numbers]
-        hashes, groups = np.concatenate([versions[0], tiles[:count], copies]), []
-        spent = cpu_seconds(lambda: groups.append(group_lookalikes(hashes)))  # noqa: B023
-        found = (groups[0][: len(photos)] == groups[0][-len(photos) :]).mean()
-        rows.append([f"{count:,}", f"{spent:.1f}", f"{found:.1%}"])
+        source = ip.from_arrays(image=np.concatenate([hidden, tiles[:count]]))
+        ds, start = ip.write_dataset(source, scratch / f"tiles-{count}"), time.perf_counter()
+        findings = ip.describe(ds, max_listed=None, **FINDINGS_ONLY)["findings"]
+        spent = time.perf_counter() - start
+        groups = [set(g["rows"]) for kind in ("duplicates", "near_duplicates") for g in findings[kind]["groups"]]
+        found = {row for group in groups for row in group if row < len(photos) and row + len(photos) in group}
+        rows.append([f"{count:,}", f"{spent:.1f}", f"{len(found) / len(photos):.1%}"])
     return rows
 
 
@@ -124,7 +112,8 @@ def hashing_rows(photos: list[Image.Image]) -> list[list[str]]:
     rows = []
     for side, mode, times in ((28, "L", 100), (224, "RGB", 1)):
         images = np.stack([photo.convert(mode).resize((side, side)) for photo in photos] * times)
-        spent = min(cpu_seconds(lambda: hash_all(images)) for _ in range(5))  # noqa: B023
+        hash_all = partial(signatures_of, ip.UnischemaField("image", np.uint8, images.shape[1:]), images)
+        spent = min(seconds(hash_all) for _ in range(5))
         rows.append([f"{side}×{side} {mode}", f"{spent / len(images) * 1e6:.1f}"])
     return rows
 
@@ -146,10 +135,10 @@ def main() -> None:
         if "fashion" in wanted:
             header = ["Fashion-MNIST", "Rows", "Found", "Groups", "Largest", "Groups of several classes"]
             print_table(header, fashion_rows(args.fashion_mnist, Path(scratch)))
-    if "speed" in wanted:
-        print_table(["Images", "CPU seconds to hash a million"], hashing_rows(photos))
-        rows = index_rows(photos, round(1_000_000 * args.scale))
-        print_table(["Hashes", "CPU seconds in the index", "Altered photos found among them"], rows)
+        if "speed" in wanted:
+            print_table(["Images", "Seconds to hash a million"], hashing_rows(photos))
+            rows = speed_rows(photos, round(1_000_000 * args.scale), Path(scratch))
+            print_table(["Tiles", "Seconds for the findings", "Altered photos found among them"], rows)
 
 
 if __name__ == "__main__":
