@@ -76,20 +76,16 @@ def tidy_up(workspace: Workspace, snapshot: Snapshot) -> None:
         rejections = [rejections_name(record.id) for record in previous.builds if record.rejected]
         delete_replaced(folder, previous, rejections)
     replaces_all = snapshot.keeps_history and snapshot.operation in ("overwrite", "restore")
-    if (
-        snapshot.petastorm
-        or (previous and previous.petastorm)
-        or (replaces_all and folder.stat(COMMON_METADATA))
-    ):
+    was_for_petastorm = (previous and previous.petastorm) or (replaces_all and folder.stat(COMMON_METADATA))
+    if snapshot.petastorm or was_for_petastorm:
         update_petastorm_metadata(folder)
     workspace.remove()
 
 
 def _finish_earlier_overwrite(folder: Folder, replaced: Snapshot) -> None:
     """If the overwrite before this one died while deleting, the files that it replaced are still there."""
-    if not replaced.builds or (earlier := Workspace(folder, replaced.builds[0].id)) not in workspaces_in(
-        folder
-    ):
+    earlier = Workspace(folder, replaced.builds[0].id) if replaced.builds else None
+    if earlier is None or earlier not in workspaces_in(folder):
         return
     for number in range(replaced.number, 0, -1):
         if (snapshot := read_snapshot(folder, number)).id == earlier.id:
@@ -98,8 +94,8 @@ def _finish_earlier_overwrite(folder: Folder, replaced: Snapshot) -> None:
 
 
 def snapshots_after(folder: Folder, known: Snapshot | None) -> list[Snapshot]:
-    later = []
-    for number in range(known.number + 1 if known else 1, newest_number(folder) + 1):
+    later, last = [], known.number if known else 0
+    for number in range(last + 1, newest_number(folder, last) + 1):
         with suppress(NotFoundError):  # somebody has deleted it
             later.append(read_snapshot(folder, number))
     if later and later[-1].is_tombstone:  # what ended it was committed just now

@@ -31,8 +31,11 @@ def snapshot_numbers(folder: Folder) -> list[int]:
     return _listed_or_tried(folder, lambda: _numbers_in(entry.name for entry in folder.entries(METADATA)))
 
 
-def newest_number(folder: Folder) -> int:
-    """Return 0 if there is no snapshot."""
+def newest_number(folder: Folder, known: int = 0) -> int:
+    """Return 0 if there is no snapshot. `known` is one that was the newest a moment ago."""
+    following = map(snapshot_name, (known + 1, known + 2))  # two, so that one lost snapshot hides no others
+    if known >= _NAMES_WORTH_LISTING and not any(folder.each(folder.stat, following)):
+        return known
 
     def listed() -> list[int]:
         names = folder.few_names(METADATA, _NAMES_WORTH_LISTING)

@@ -80,6 +80,19 @@ def test_a_missing_stale_or_wrong_hint_still_leads_to_the_newest_snapshot(copy, 
     assert ip.open_dataset(copy).snapshot == APPENDS
 
 
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_an_append_to_a_long_history_sees_those_that_committed_meanwhile(copy, is_lost):
+    def rows():
+        for number in (100, 101):
+            append(number, Place(str(copy)))
+        if is_lost:
+            (copy / "_imgparquet/snapshot-000101.json").unlink()
+        yield ip.open_dataset(copy)[0] | {"id": 102}
+
+    ds = ip.write_dataset(rows(), copy, mode="append")
+    assert (ds.snapshot, ds[:]["id"].tolist()) == (APPENDS + 3, list(range(APPENDS + 3)))
+
+
 def test_on_s3_the_newest_of_many_snapshots_is_found_without_listing_them(appended, s3_place):
     s3_place.fs.put(str(appended[0] / "_imgparquet"), f"{s3_place.path}/_imgparquet", recursive=True)
     calls = []
