@@ -93,7 +93,11 @@ def tiles_of(photos: list[Image.Image], count: int) -> np.ndarray:
 
 
 def speed_rows(photos: list[Image.Image], most: int, scratch: Path) -> list[list[str]]:
-    originals, tiles, rows = [photo.convert("L").resize((128, 128)) for photo in photos], tiles_of(photos, most), []
+    originals, tiles, rows = (
+        [photo.convert("L").resize((128, 128)) for photo in photos],
+        tiles_of(photos, most),
+        [],
+    )
     # Each photo has one kind of copy, so that no third version can link the two.
     copies = [alter(image) for image, alter in zip(originals, cycle(ALTERATIONS.values()))]
     hidden = np.stack([image.resize((TILE, TILE)) for image in originals + copies])
@@ -102,7 +106,9 @@ def speed_rows(photos: list[Image.Image], most: int, scratch: Path) -> list[list
         ds, start = ip.write_dataset(source, scratch / f"tiles-{count}"), time.perf_counter()
         findings = ip.describe(ds, max_listed=None, **FINDINGS_ONLY)["findings"]
         spent = time.perf_counter() - start
-        groups = [set(g["rows"]) for kind in ("duplicates", "near_duplicates") for g in findings[kind]["groups"]]
+        groups = [
+            set(g["rows"]) for kind in ("duplicates", "near_duplicates") for g in findings[kind]["groups"]
+        ]
         found = {row for group in groups for row in group if row < len(photos) and row + len(photos) in group}
         rows.append([f"{count:,}", f"{spent:.1f}", f"{len(found) / len(photos):.1%}"])
     return rows
