@@ -292,17 +292,17 @@ def test_other_processes_and_a_cluster_list_the_same(tree, tmp_path):
 
 
 @pytest.mark.parametrize("glob", ["", "/*/0*.png"])
-def test_tasks_list_and_keep_their_runs_on_any_storage(place, glob):
-    photos = open_folder(f"{place.url}/photos", place.storage_options)
+def test_tasks_list_and_keep_their_runs_on_any_storage(any_place, glob):
+    photos = open_folder(f"{any_place.url}/photos", any_place.storage_options)
     photos.each(lambda name: photos.write(name, png(1)), NAMES)
-    options = {"storage_options": place.storage_options}
-    source = ip.from_images(f"{place.url}/photos{glob}", labels="folder", **options)
-    expected = ip.write_dataset(source, f"{place.url}/by-client", scheduler="sync", **options)
+    options = {"storage_options": any_place.storage_options}
+    source = ip.from_images(f"{any_place.url}/photos{glob}", labels="folder", **options)
+    expected = ip.write_dataset(source, f"{any_place.url}/by-client", scheduler="sync", **options)
     with lowered():
-        built = ip.write_dataset(source, f"{place.url}/by-tasks", scheduler="sync", **options)
+        built = ip.write_dataset(source, f"{any_place.url}/by-tasks", scheduler="sync", **options)
     assert len(built) == (30 if glob else 36)
     assert list(built[:]["path"]) == list(expected[:]["path"])
-    assert not [name for name in faults.files_in(place) if "build-" in name]
+    assert not [name for name in faults.files_in(any_place) if "build-" in name]
 
 
 @given(
