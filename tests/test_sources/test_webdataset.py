@@ -62,6 +62,15 @@ def built(members, **options):
     return write(ip.from_webdataset("one.tar", shuffle=False, **options), "out", max_rejected=99)
 
 
+@pytest.mark.parametrize("name", ["{a,b}/s-{0..1}.tar", "{a,b}", "{a,b}/*.tar", "all {0..1}.tar"])
+def test_braces_in_the_name_of_a_file_or_folder_that_exists_are_not_expanded(name):
+    Path("{a,b}").mkdir()
+    for shard in range(2):
+        Path(f"{{a,b}}/s-{shard}.tar").write_bytes(numbered([shard]))
+    Path("all {0..1}.tar").write_bytes(numbered(range(2)))
+    assert sorted(write(ip.from_webdataset(name), "out")[:]["path"]) == ["000", "001"]
+
+
 @pytest.mark.framework  # webdataset imports PyTorch where that is installed
 def test_shards_of_the_real_package_give_its_samples(wds):
     with wds.ShardWriter("s-%02d.tar", maxcount=4, verbose=0) as writer:

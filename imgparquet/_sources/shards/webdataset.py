@@ -160,10 +160,12 @@ def _shard_places(urls: Any, storage_options: StorageOptions) -> list[Folder]:
 
 
 def _expand_braces(pattern: str) -> list[str]:
-    """Expand {000..127} and {train,val} as a shell does."""
+    """Expand {000..127} and {train,val} as a shell does, except in the name of a local file or folder that exists."""
     parts: list[Sequence[Any]] = []
     template, end = "", 0
     for match in BRACES.finditer(pattern):
+        if os.path.lexists(pattern[: match.end()] + pattern[match.end() :].partition("/")[0]):
+            continue
         first, last, words = match.groups()
         template += pattern[end : match.start()].replace("%", "%%")
         end = match.end()
