@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from imgparquet._build.source import Listing, Request, Source
 from imgparquet._check import one_of, text
 from imgparquet._fs.folder import Folder, StorageOptions, Url
+from imgparquet._fs.globs import has_wildcard
 from imgparquet._fs.urls import open_folder
 from imgparquet._images.options import DEFAULT_MAX_PIXELS
 from imgparquet._sources.attachments import Sidecar
@@ -115,8 +116,9 @@ class _Images(ImageOrigin):
     sidecars: Sequence[Sidecar]
 
     def list(self, request: Request) -> Listing:
-        # Masks and sidecars are paired by stem, which takes all names at once.
-        if request.scratch is None or self.masks or self.sidecars:
+        # Pairing masks takes all names at once, and the walk of a glob passes over the sidecars.
+        is_glob = isinstance(self.places, Folder) and has_wildcard(self.places)
+        if request.scratch is None or self.masks or (self.sidecars and is_glob):
             return super().list(request)
         first = find_files(
             self.places, root=self.root, levels=self.labelling.levels, enough=_LISTED_BY_THE_CLIENT
@@ -125,7 +127,9 @@ class _Images(ImageOrigin):
             return self.listing_of(self._inventory_of(first), request)
         from imgparquet._sources.large.stages import list_on_workers
 
-        listing = list_on_workers(self, first, self.labelling, load_classes(self.classes), request)
+        listing = list_on_workers(
+            self, first, self.labelling, load_classes(self.classes), self.sidecars, request
+        )
         return listing or super().list(request)
 
     def take_inventory(self) -> Inventory:

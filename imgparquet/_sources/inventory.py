@@ -58,7 +58,7 @@ class Inventory:
         self.paths = list(map(path_of, self.names))
         self.columns: dict[str, pa.Array] = {}
         self.fetchers: dict[str, FileFetcher] = {}
-        self.identities = dict.fromkeys(("image", "mask"), identity_of([]))
+        self.files: dict[str, Sequence[File]] = {"image": [], "mask": []}  # by role; a fingerprint has both
         self.labels = Labels()
         self.attachments: list[Attachment] = []
         self.hints: dict[str, Hint] = {}
@@ -74,7 +74,7 @@ class Inventory:
         """Give each image a file, which its task will fetch."""
         self.columns |= file_columns(role, files, fetcher.fields)
         self.fetchers[role] = fetcher
-        self.identities[role] = identity_of(files)
+        self.files[role] = files
         self.columns[_STAMP + role] = number_column(np.array([file.stamp for file in files], np.int64))
 
     def attach_labels(self, labels: Labels) -> None:
@@ -164,7 +164,7 @@ class ImageOrigin(Origin):
             slices=_slices(table, parts, inventory.late_cells),
             read=ImageChunks(settings, inventory.fetchers, labels.others, inventory.attachments),
             fingerprint={
-                "inputs": digest(images.folder.url_of(), *inventory.identities.values()),
+                "inputs": digest(images.folder.url_of(), *map(_identity_of, inventory.files.values())),
                 "labels": digest(labels.numbers, labels.classes, labels.others and labels.others.digest()),
                 "image options": digest(
                     settings.decoding, settings.codec, settings.geometry, settings.mask_fill, settings.seed
@@ -267,7 +267,7 @@ def _within_windows(positions: np.ndarray, table: pa.Table) -> np.ndarray:
     return positions[np.argsort(window, kind="stable")]
 
 
-def identity_of(files: Sequence[File]) -> str:
+def _identity_of(files: Sequence[File]) -> str:
     # `digest` is made for a few large parts, not a million small ones.
     hasher = xxh3_128()
     for start in range(0, len(files), CHUNK_ROWS):

@@ -132,37 +132,48 @@ def check_sidecars(sidecars: Any, taken: Sequence[str]) -> list[Sidecar]:
 
 
 def attach_sidecar(inventory: Inventory, sidecar: Sidecar, listed: Found) -> None:
-    """Give each image the file of its stem, or else of its whole name, with the sidecar's suffix."""
-    suffix = sidecar.suffix.lower()
-    by_stem: dict[str, dict[str, File]] = {}
-
-    def index(files: Iterable[File]) -> list[list[File]]:
-        for file in files:
-            if file.name.lower().endswith(suffix):
-                by_stem.setdefault(composed(file.name[: -len(suffix)]), {})[file.name] = file
-        named = (by_stem.get(composed(name)) or by_stem.get(_stem(name), {}) for name in inventory.names)
-        return [sorted(files.values()) for files in named]
-
-    candidates = index(listed.files)
+    candidates = sidecars_of(inventory.names, sidecar, listed.files)
     if type(listed.fetcher) is FileFetcher:
         # A glob or a list of images has not listed what lies beside them.
         alone = (name for name, files in zip(inventory.names, candidates, strict=True) if not files)
         folders, root = sorted({name[: name.rfind("/") + 1] for name in alone}), listed.fetcher.folder
         entries = root.each(lambda folder: root.entries(folder.rstrip("/")), folders)
-        beside = zip(folders, entries, strict=True)
-        candidates = index(
-            files_of(
-                e._replace(name=folder + e.name) for folder, found in beside for e in found if not e.is_folder
-            )
+        beside = files_of(
+            entry._replace(name=folder + entry.name)
+            for folder, found in zip(folders, entries, strict=True)
+            for entry in found
+            if not entry.is_folder
         )
+        candidates = sidecars_of(inventory.names, sidecar, [*listed.files, *beside]) if beside else candidates
     if not any(candidates):
-        raise SourceError(
-            f"No image in {listed.fetcher.folder.url_of()!r} has a {sidecar.suffix} file beside it, such as "
-            f"{_stem(inventory.paths[0]) + sidecar.suffix!r}. Check sidecars."
-        )
-    _attach(inventory, sidecar.role, f"{sidecar.suffix} file", candidates, listed)
+        raise no_sidecars(sidecar, listed.fetcher.folder, inventory.paths[0])
+    attach_sidecar_files(inventory, sidecar, candidates, listed)
+
+
+def sidecars_of(names: Iterable[str], sidecar: Sidecar, files: Iterable[File]) -> list[list[File]]:
+    """Return for each image the files of its whole name, or else of its stem, with the sidecar's suffix."""
+    suffix = sidecar.suffix.lower()
+    by_stem: dict[str, dict[str, File]] = {}
+    for file in files:
+        if file.name.lower().endswith(suffix):
+            by_stem.setdefault(composed(file.name[: -len(suffix)]), {})[file.name] = file
+    named = (by_stem.get(composed(name)) or by_stem.get(_stem(name), {}) for name in names)
+    return [sorted(found.values()) for found in named]
+
+
+def attach_sidecar_files(
+    inventory: Inventory, sidecar: Sidecar, candidates: Sequence[list[File]], found: Found
+) -> None:
+    _attach(inventory, sidecar.role, f"{sidecar.suffix} file", candidates, found)
     inventory.attachments.append(sidecar)
     inventory.identify(f"{sidecar.column} sidecars", sidecar.suffix)
+
+
+def no_sidecars(sidecar: Sidecar, root: Folder, first_image: str) -> SourceError:
+    return SourceError(
+        f"No image in {root.url_of()!r} has a {sidecar.suffix} file beside it, such as "
+        f"{_stem(first_image) + sidecar.suffix!r}. Check sidecars."
+    )
 
 
 def _attach(

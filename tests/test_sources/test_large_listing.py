@@ -8,7 +8,9 @@ import random
 import tempfile
 import warnings
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
+from unicodedata import normalize
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -139,6 +141,44 @@ def test_a_labels_function_rejects_the_same_images_both_ways(tree, tmp_path):
     built = assert_same_both_ways(ip.from_images(tree, labels=label), tmp_path)
     assert len(built["rejected"]) == 2 + 3 * 3
     assert "no label for eel/03.png" in str(built["rejected"])
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 2**32))
+def test_sidecars_pair_the_same_both_ways(seed):
+    rng = random.Random(seed)
+    stems = ["a", "a b", "a.en", "a.png", "a-1", "a/a", "b", "b_c", "caf\u00e9", "0", "0.1", "\u03a3"]
+    images = {f"{top}/{stem}{rng.choice(['.png', '.png', '.PNG'])}" for top in "xy" for stem in stems}
+    sidecars = rng.choice(
+        [{"text": ".txt"}, {"text": ".txt", "other": "_c.txt"}, {"text": ".txt", "en": ".en.txt"}]
+    )
+    with tempfile.TemporaryDirectory() as top:
+        root = fill(Path(top, "photos"), sorted(images))
+        for image, suffix in product(sorted(images), sidecars.values()):
+            stem = image.rpartition(".")[0]
+            spellings = [
+                stem + suffix,
+                image + suffix,
+                stem + suffix.upper(),
+                normalize("NFD", stem) + suffix,
+            ]
+            for name in rng.sample(spellings, rng.choice([0, 1, 1, 1, 1, 2])):
+                (root / name).write_text(name, "utf-8")
+        Path(top, "labels.csv").write_text(
+            "path,label\n" + "".join(f"{n},{n[0]}\n" for n in sorted(images)[1:]), "utf-8"
+        )
+        labels = rng.choice([None, "folder", Path(top, "labels.csv")])
+        source = ip.from_images(root, sidecars=sidecars, labels=labels, shuffle=rng.random() < 0.7)
+        assert assert_same_both_ways(source, Path(top), num_files=rng.choice([None, 3]))["rows"]
+
+
+def test_a_sidecar_that_no_image_has_is_refused_both_ways_and_a_glob_still_finds_its_own(tree, tmp_path):
+    for name in NAMES:
+        (tree / name).with_suffix(".txt").write_text(name)
+    source = ip.from_images(tree, sidecars={"caption": ".txt", "notes": ".json"})
+    assert "such as 'cat/00.json'" in assert_same_both_ways(source, tmp_path, by_tasks=False)[1]
+    source = ip.from_images(tree / "*/*.png", sidecars={"caption": ".txt"})
+    assert len(assert_same_both_ways(source, tmp_path, by_tasks=False)["rows"]) == len(NAMES) - 2
 
 
 @pytest.mark.parametrize("layout", ["{}.png", "one/{}.png", "one/two/{}.png", "{0}/{0}.png", "train/{}.png"])

@@ -18,12 +18,12 @@ from imgparquet._read.threads import map_ahead
 from imgparquet._schema.buffers import number_column, numbers_in
 from imgparquet._sources.fetching import order_hashes
 from imgparquet._sources.image_chunks import KEPT, ImageSettings
-from imgparquet._sources.inventory import Inventory, group_numbers, identity_of, identity_text
+from imgparquet._sources.inventory import Inventory, group_numbers, identity_text
 from imgparquet._sources.large.table import Leftovers
-from imgparquet._sources.large.walk import files_in_rows, paths_of
+from imgparquet._sources.large.walk import paths_of
 from imgparquet._sources.large.witnesses import Labeller
 
-_OTHER = "other "
+_OTHER, _FILES = "other ", "files as "
 _READ_AHEAD = 4
 
 
@@ -92,8 +92,7 @@ def label_page(job: PageJob, _index: int, part: tuple[Page, int, int]) -> Labell
     page, images_before, rows_before = part
     workspace, labeller, own = job.workspace, job.labeller, slice(len(job.witnesses), None)
     rows = pa.concat_tables([job.witnesses, read_blocks(workspace, [page.rows])], promote_options="default")
-    files = files_in_rows(rows)
-    inventory = labeller.inventory_of(rows, files)
+    inventory = labeller.inventory_of(rows)
     sifted = inventory.sift(job.request.known, job.settings)
     table = sifted.table
     if labeller.table:
@@ -116,13 +115,14 @@ def label_page(job: PageJob, _index: int, part: tuple[Page, int, int]) -> Labell
     rejected = [rejection for position, rejection in sifted.rejections.items() if position >= own.start]
     new = [rejection for rejection in rejected if not (known and known.is_on_record(rejection, None))]
     parts = _label_parts(inventory, rows, own.start, images_before, rows_before)
+    parts |= {_FILES + role: identity_text(files[own]) for role, files in inventory.files.items()}
     return Labelled(
         write_run(workspace, table) if len(table) else None,
         int(numbers_in(table, "image size").sum()) if len(table) else 0,
         page.images - sum(position >= own.start for position in inventory.labels.missing),
         sum(position >= own.start for position in sifted.skipped) + len(rejected) - len(new),
         Rejections.of(new).holding(0, workspace),
-        _write_marks(workspace, {"inputs": identity_text(files[own]), **parts}),
+        _write_marks(workspace, parts),
     )
 
 
@@ -130,6 +130,7 @@ class FingerprintJob(NamedTuple):
     marks: list[dict[str, Mark]]
     examples: dict[str, Any]  # the witnesses' own parts, which have the types of the pages'
     source: str
+    roles: list[str]
     classes: list[str] | None
     other_classes: list[list[str] | None]
 
@@ -140,6 +141,7 @@ def fingerprint_job(inventory: Inventory, witnesses: pa.Table, pages: Sequence[L
         [page.marks for page in pages],
         {name: part[:0] for name, part in parts.items()},
         inventory.fetchers["image"].folder.url_of(),
+        list(inventory.files),
         labels.classes,
         [hint.classes for hint in labels.others.hints.values()] if labels.others else [],
     )
@@ -190,13 +192,14 @@ def _fingerprint(workspace: Workspace, job: FingerprintJob) -> dict[str, str]:
         what: InParts(example, sum(marks[what].length for marks in job.marks), shares(what))
         for what, example in job.examples.items()
     }
-    images = xxh3_128()
-    for share in shares("inputs"):
-        images.update(share)
+    identities = {role: xxh3_128() for role in job.roles}
+    for role, identity in identities.items():
+        for share in shares(_FILES + role):
+            identity.update(share)
     numbers = {name: whole.pop(name) for name in ("label", "row") if name in whole}
     others = {what.removeprefix(_OTHER): whole.pop(what) for what in list(whole) if what.startswith(_OTHER)}
     return {
-        "inputs": digest(job.source, images.hexdigest(), identity_of([])),
+        "inputs": digest(job.source, *(identity.hexdigest() for identity in identities.values())),
         "labels": digest(numbers, job.classes, digest(others, job.other_classes) if others else None),
         **{what: digest(parts) for what, parts in whole.items()},
     }

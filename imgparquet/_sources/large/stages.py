@@ -1,6 +1,7 @@
 """A large listing as the client sees it. It holds counts, a key for each thousand images, and the witnesses.
 
-1. Tasks walk the source into runs that are sorted by name, and read a label table into others.
+1. Tasks walk the source into runs that are sorted by name, and read a label table into others. With sidecars,
+   the walk sorts by stem, and further tasks pair the files.
 2. Each gathers a range of names as a page, joins it to the table, and finds its witnesses.
 3. Each labels a page, and sorts it by partition and by the order's hash.
 4. Each gathers a range of that order as a bucket. A slice is a stretch of the buckets.
@@ -8,6 +9,7 @@
 The slices, the classes, the notes and the fingerprint are those that the client would have made alone.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -21,6 +23,7 @@ from imgparquet._build.scratch import ScratchSpace
 from imgparquet._build.source import Listing, Request
 from imgparquet._dask.tasks import pickled
 from imgparquet._schema.buffers import number_column
+from imgparquet._sources.attachments import Sidecar
 from imgparquet._sources.fetching import Found
 from imgparquet._sources.inventory import ImageOrigin, Inventory
 from imgparquet._sources.labels.classes import Pinned
@@ -36,6 +39,7 @@ from imgparquet._sources.large.pages import (
     label_page,
     sort_bucket,
 )
+from imgparquet._sources.large.sidecars import pair_sidecars
 from imgparquet._sources.large.table import Leftovers, NeedsWholeListingError, TableChunks, large_table
 from imgparquet._sources.large.walk import walk_the_rest
 from imgparquet._sources.large.witnesses import Labeller
@@ -53,7 +57,12 @@ class _Pages:
 
 
 def list_on_workers(
-    origin: ImageOrigin, first: Found, labelling: Labelling, pinned: Pinned | None, request: Request
+    origin: ImageOrigin,
+    first: Found,
+    labelling: Labelling,
+    pinned: Pinned | None,
+    sidecars: Sequence[Sidecar],
+    request: Request,
 ) -> Listing | None:
     """Go on from the client's `first` look. Return None if the labels turn out to need the whole listing."""
     scratch, table = request.scratch, None
@@ -70,14 +79,18 @@ def list_on_workers(
             scratch.runner.check_visible([table.place])
         except StorageError:
             return None
-    labeller = Labeller(first.fetcher, replace(labelling, table=None), pinned, table, request.group_by)
+    labeller = Labeller(
+        first.fetcher, replace(labelling, table=None), pinned, table, request.group_by, sidecars
+    )
     with suppress(NeedsWholeListingError), scratch.runner.keeping_workers():
         return _listing(origin, scratch, _gather(scratch, first, labeller), replace(request, scratch=None))
     return None
 
 
 def _gather(scratch: ScratchSpace, first: Found, labeller: Labeller) -> _Pages:
-    walked = walk_the_rest(scratch, first)
+    walked = walk_the_rest(scratch, first, tuple(sidecar.suffix.lower() for sidecar in labeller.sidecars))
+    if labeller.sidecars and walked.runs:
+        walked.runs = pair_sidecars(scratch, walked.runs, labeller.sidecars, first.fetcher.folder)
     label_runs: list[Run] = []
     if not walked.runs:
         raise NeedsWholeListingError  # it may be a glob of archives

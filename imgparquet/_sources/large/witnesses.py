@@ -20,11 +20,13 @@ from imgparquet._build.runs import KEY
 from imgparquet._build.steps import Reject
 from imgparquet._check import is_real, is_whole
 from imgparquet._schema.buffers import bytes_column, cells_in, number_column
-from imgparquet._sources.fetching import File, FileFetcher, Found
+from imgparquet._sources.attachments import Sidecar
+from imgparquet._sources.fetching import FileFetcher, Found
 from imgparquet._sources.inventory import Inventory
 from imgparquet._sources.labels.classes import Pinned
 from imgparquet._sources.labels.image_labels import labels_from_function, names_in_label
 from imgparquet._sources.labels.labelling import Labelling
+from imgparquet._sources.large.sidecars import attach_paired
 from imgparquet._sources.large.table import LargeTable
 from imgparquet._sources.large.walk import files_in_rows, paths_of
 from imgparquet._tables.cell_values import is_fraction, manner_of
@@ -43,6 +45,7 @@ class Labeller:
     pinned: Pinned | None
     table: LargeTable | None
     group_by: Sequence[str]
+    sidecars: Sequence[Sidecar]
 
     def with_results(self, rows: pa.Table) -> pa.Table:
         """Call the labels function, once for each image."""
@@ -62,14 +65,16 @@ class Labeller:
         cells = [json.dumps(outcome, default=_plain).encode() for outcome in outcomes]
         return rows.append_column(_RESULT, [bytes_column(cells)])
 
-    def inventory_of(self, rows: pa.Table, files: list[File] | None = None) -> Inventory:
-        inventory, labelling = Inventory(Found(self.fetcher, files or files_in_rows(rows))), self.labelling
+    def inventory_of(self, rows: pa.Table) -> Inventory:
+        inventory, labelling = Inventory(Found(self.fetcher, files_in_rows(rows))), self.labelling
         if labelling.function:
             results = dict(zip(inventory.paths, _results_in(rows), strict=True))
             labelling = replace(labelling, function=lambda path: _replayed(results[path]))
         if self.table:
             labelling = replace(labelling, table=self.table.labels_of(rows))
         labelling.attach(inventory, self.pinned)
+        for sidecar in self.sidecars:
+            attach_paired(inventory, sidecar, rows)
         return inventory
 
     def witnesses_among(self, rows: pa.Table) -> pa.Table:
