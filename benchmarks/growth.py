@@ -7,13 +7,13 @@ memory counts. To see another release fail, put its checkout on PYTHONPATH.
 import json
 import os
 import resource
-import shutil
 import subprocess
 import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -175,29 +175,33 @@ def measure_here(name: str, folder: Path, empty: Path, size: int) -> dict[str, f
     return {"MB": peak, "seconds": seconds, "moved": (far_storage.fetched() or size_on_disk(empty)) / 2**20}
 
 
-def measure(name: str, size: int, work: Path, repeats: int) -> dict[str, float]:
-    """Return the median of each figure."""
-    runs = []
+def measure(name: str, sizes: tuple[int, int], work: Path, repeats: int) -> list[dict[str, float]]:
+    """Return the median of each figure, for each size.
+
+    The sizes take turns, and nothing is deleted until the end, since ext4 creates files slowly after deletions.
+    """
+    runs: dict[int, list[dict[str, float]]] = {size: [] for size in sizes}
     with tempfile.TemporaryDirectory(dir=work) as scratch:
-        folder, empty = Path(scratch, "input"), Path(scratch, "output")
-        folder.mkdir()
-        CASES[name].prepare(folder, size)
-        for _ in range(repeats):
-            command = [sys.executable, __file__, "--here", name, folder, empty, str(size)]
-            runs.append(json.loads(subprocess.check_output(command)))
-            shutil.rmtree(empty, ignore_errors=True)
-    return {figure: Samples([run[figure] for run in runs]).median for figure in runs[0]}
+        inputs = {size: Path(scratch, f"input-{size}") for size in sizes}
+        for size, folder in inputs.items():
+            folder.mkdir()
+            CASES[name].prepare(folder, size)
+        for turn, size in product(range(repeats), sizes):
+            empty = Path(scratch, f"output-{size}-{turn}")
+            command = [sys.executable, __file__, "--here", name, inputs[size], empty, str(size)]
+            runs[size].append(json.loads(subprocess.check_output(command)))
+    return [{key: Samples([run[key] for run in each]).median for key in each[0]} for each in runs.values()]
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, repeats=3)
+    parser = argument_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     args, rows = parser.parse_args(), []
     os.makedirs(args.work, exist_ok=True)
     for name in args.only:
         note(CASES[name].title)
         size = max(2, round(CASES[name].size * args.scale))
-        small, large = (measure(name, times * size, args.work, args.repeats) for times in (1, 10))
+        small, large = measure(name, (size, 10 * size), args.work, args.repeats)
         memory, duration = large["MB"] / small["MB"], large["seconds"] / small["seconds"]
         rows.append(
             [
