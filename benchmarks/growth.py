@@ -178,7 +178,7 @@ def measure_here(name: str, folder: Path, empty: Path, size: int) -> dict[str, f
 def measure(name: str, sizes: tuple[int, int], work: Path, repeats: int) -> list[dict[str, float]]:
     """Return the median of each figure, for each size.
 
-    The sizes take turns, and nothing is deleted until the end, since ext4 creates files slowly after deletions.
+    The sizes take turns. Nothing is deleted until the end, since ext4 without a journal is slow after that.
     """
     runs: dict[int, list[dict[str, float]]] = {size: [] for size in sizes}
     with tempfile.TemporaryDirectory(dir=work) as scratch:
