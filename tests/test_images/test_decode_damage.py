@@ -90,8 +90,9 @@ def test_damaged_pngs_leak_nothing(mode):
         gc.collect()
         return sys.getrefcount(None)
 
-    before = references_to_none_after_failing(1)
-    assert references_to_none_after_failing(200) > before - 100
+    # The count is the whole process's, and drops when other tests' leftovers go. A leak shows in every round.
+    counts = [references_to_none_after_failing(200) for _ in range(6)]
+    assert np.median(np.diff(counts)) > -100
 
 
 def test_heic_without_its_extra_names_the_extra(shared_data, monkeypatch):
