@@ -90,7 +90,7 @@ def test_damaged_pngs_leak_nothing(mode):
         gc.collect()
         return sys.getrefcount(None)
 
-    # The count is the whole process's, and drops when other tests' leftovers go. A leak shows in every round.
+    # The count is the whole process's, so one drop may have another cause. A leak shows in every round.
     counts = [references_to_none_after_failing(200) for _ in range(6)]
     assert np.median(np.diff(counts)) > -100
 
